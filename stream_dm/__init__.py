@@ -1,0 +1,1 @@
+"""Continuous SQL over Kafka with windows, synopses and online miners."""

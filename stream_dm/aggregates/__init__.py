@@ -1,0 +1,1 @@
+"""Exact aggregates and synopses behind one contract, used by every kind of window."""

@@ -1,0 +1,180 @@
+"""The source and sink contracts: all that a connector needs to know of the engine.
+
+A package offers a `Connector` under the entry point group `stream_dm.connectors`, named after its URL scheme.
+Building a source or sink checks its settings (raising UsageError) and touches nothing outside the process.
+A fault that may pass, such as a broker that is down, is retried; any other raises StreamDmError.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from stream_dm.errors import UsageError, did_you_mean
+from stream_dm.options import Options
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+
+# Any JSON value. The engine stores it and hands it back, and only the connector reads it. It holds no secret.
+Position: TypeAlias = Any
+
+
+class Status(enum.IntEnum):
+    """Where a partition stands after a read."""
+
+    UNREAD = 0  # it has more rows, or may have
+    CAUGHT_UP = 1  # read to its current end
+    UNREACHABLE = 2
+    ENDED = 3  # it will never have another row
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The result of one read.
+
+    Each batch of `records` has `_partition` (int32), `_offset` (int64; in a file, the line) and either `_value`
+    (binary, one message) or `_fields` (a struct of the columns as the source has them). It may have `_key`
+    (binary), `_timestamp` (TIMESTAMP), `_topic`, `_file` (text) and `_problem` (text; not NULL where the record
+    could not be read). Across the batches, records are sorted by partition, then offset.
+    """
+
+    records: Sequence[pa.RecordBatch]
+    positions: Mapping[int, Position]
+    """Where to go on from, for each partition whose position is new or changed."""
+    statuses: Mapping[int, Status]
+    """Every partition known so far. Empty while the source has not been reached."""
+    lag: Mapping[int, int] = field(default_factory=dict)
+    """Unread messages in each partition, where the source knows."""
+    progress: float | None = None
+    """The share of a source that ends which has been read."""
+
+
+class Source(ABC):
+    """Calls come from one thread at a time: `open`, any `reread`s, `read`s and `acknowledge`s, `close`."""
+
+    live: bool
+    """Whether rows keep arriving in real time, as on a topic."""
+    replayable: bool = True
+    """Whether `reread` works. If not, the engine journals the records themselves."""
+    format: str | None = None
+    """The format of `_value` that the URL implies."""
+    paths: Sequence[Path] = ()
+    """The local files that it reads, so that no sink overwrites one."""
+
+    @abstractmethod
+    def open(self, positions: Mapping[int, Position], identity: str, until_end: bool) -> None:
+        """Starts after the saved `positions`, which are empty on a first run.
+
+        `identity` names this stream of this state for good. With `until_end`, partitions end where they end now.
+        """
+
+    @abstractmethod
+    def read(self, max_rows: int, timeout: float, paused: Collection[int]) -> Fetch:
+        """Up to `max_rows` records of the partitions not `paused`, waiting `timeout` seconds at most for the first.
+
+        It also bounds the bytes of a read, and starves no partition.
+        """
+
+    def reread(self, until: Mapping[int, Position]) -> Sequence[pa.RecordBatch]:
+        """Exactly the records of the earlier read that began here and returned the positions `until`.
+
+        Raises Unavailable, having moved nowhere, when it should be tried again.
+        """
+        raise NotImplementedError
+
+    def acknowledge(self, positions: Mapping[int, Position]) -> None:  # noqa: B027
+        """Tells that all before these positions is safely processed. It never blocks for long or fails."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Output:
+    """One step's rows for one sink."""
+
+    step: int
+    rows: pa.RecordBatch
+    times: pa.Array
+    """Each row's event time (TIMESTAMP), NULL where it has none."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    """What a sink needs to go on where an earlier process stopped."""
+
+    identity: str
+    """Names this sink of this state for good: random, and the same after every restart."""
+    durable: bool = False
+    """Whether the run keeps state. If not, no later process will resume."""
+    saved: Position = None
+    """What `position` returned for the checkpoint being loaded; None for a new sink."""
+    last_step: int = 0
+    """The newest journaled step; steps count from 1. The steps from the checkpoint to it will be written again
+    with the same rows, and the sink skips what it has delivered."""
+
+
+class Unavailable(Exception):
+    """The other side is out of reach for now. The engine backs off and makes the same call again."""
+
+
+class Sink(ABC):
+    """Calls come from one thread at a time: `open`, then `write`s and `position`s, then `close`."""
+
+    remote: bool = False
+    """Whether it reaches over the network."""
+    path: Path | None = None
+    """The local file that it writes."""
+
+    @abstractmethod
+    def open(self, resume: Resume) -> None:
+        """Fences any earlier instance and finds out what it delivered. May raise Unavailable."""
+
+    @abstractmethod
+    def write(self, outputs: Sequence[Output]) -> None:
+        """Delivers these steps, once. After Unavailable it is called again with the same outputs."""
+
+    def position(self) -> Position:
+        """Makes all that was written durable, and returns what `Resume.saved` should be from here."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lets go of everything, also after a failure or without `open`."""
+
+
+@dataclass(frozen=True)
+class Connector:
+    """Builds sources and sinks from a URL and parsed options; a sink also gets its columns.
+
+    Options with a dot in their name, such as "kafka.security_protocol", are gathered into a dictionary under
+    the part before the dot.
+    """
+
+    source: Callable[[str, Any], Source] | None = None
+    source_options: type[Options] = Options
+    sink: Callable[[str, Any, pa.Schema], Sink] | None = None
+    sink_options: type[Options] = Options
+
+
+def scheme_of(url: str) -> str:
+    if url == "-":
+        return "stdio"
+    scheme, separator, _ = url.partition("://")
+    return scheme.lower() if separator else "file"
+
+
+def find_connector(url: str) -> Connector:
+    scheme = scheme_of(url)
+    installed = entry_points(group="stream_dm.connectors")
+    if scheme not in installed.names:
+        raise UsageError(
+            f"No connector reads or writes {scheme}:// URLs.{did_you_mean(scheme, installed.names)}"
+        )
+    connector: Connector = installed[scheme].load()
+    return connector

@@ -1,0 +1,1 @@
+"""Online miners, one folder for each family."""

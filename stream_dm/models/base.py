@@ -1,0 +1,42 @@
+"""The algorithm contract, as the planner sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from stream_dm.operators.base import Operator, TimeColumn
+from stream_dm.options import Options
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    """What the user calls it."""
+    column: str
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """A CREATE MODEL statement with each of its expressions already computed into an input column."""
+
+    schema: pa.Schema
+    features: tuple[Feature, ...]
+    keys: tuple[str, ...] = ()
+    """PARTITION BY."""
+    label: str | None = None
+    learn_where: str | None = None
+    time: TimeColumn | None = None
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    parameters: type[Options]
+    """Its docstring and field descriptions are the algorithm's reference page."""
+    build: Callable[[Any, ModelInput], Operator]
+    """Takes the parsed parameters. Raises UsageError when the features or the label do not suit."""
+    makes_rows: bool = False
+    """False: the output is every input row and column, then the algorithm's columns. True: new rows, with the
+    keys and then the algorithm's columns, whose time is `window_end`."""

@@ -1,0 +1,1 @@
+"""Sequential state machines over ordered batches."""

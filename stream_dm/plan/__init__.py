@@ -1,0 +1,1 @@
+"""Statements to a logical plan, rules over it, and the physical plan that runs."""

@@ -1,0 +1,101 @@
+"""The plan that the runtime executes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP
+from stream_dm.connector import Sink, Source
+from stream_dm.formats.decoder import Decoder
+from stream_dm.operators.base import Operator
+from stream_dm.options import HOUR, Duration, Options
+
+METADATA = pa.schema(
+    {
+        "_key": pa.string(),
+        "_partition": pa.int32(),
+        "_offset": pa.int64(),
+        "_timestamp": TIMESTAMP,
+        "_topic": pa.string(),
+        "_file": pa.string(),
+        "_late": pa.bool_(),
+    }
+)
+
+
+class TimeOptions(Options):
+    """How a stream's rows are put in order."""
+
+    idle: Duration | None = None
+    max_ahead: Duration = HOUR
+    sort: bool = False
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the command line changes in the SQL, by lower-case statement name."""
+
+    sources: Mapping[str, str] = field(default_factory=dict)
+    sinks: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """An input. Records are decoded, get their metadata columns, pass `compute`, are ordered, and get `_late`."""
+
+    name: str
+    url: str
+    """Safe to show and store: secrets and the environment are not filled in."""
+    identity: str
+    """A hash of what is read. Saved positions hold while it stays the same."""
+    source: Source
+    decoder: Decoder
+    metadata: tuple[str, ...]
+    """The METADATA columns that the plan reads, but for `_late`."""
+    compute: Operator | None
+    """Adds the computed columns. It has no state."""
+    schema: pa.Schema
+    """The columns handed to the plan, picked by name from the above."""
+    time: str | None
+    """The WATERMARK column; None for arrival order."""
+    delay: int
+    options: TimeOptions
+    clock: int | None
+    """Streams with the same number share a clock. None when nothing that reads the stream needs an order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    inputs: tuple["Node | Stream", ...]
+    statement: str
+    """The name of the statement that it belongs to."""
+    kind: str
+    """A word for people, such as project, window, frame, model, alert or metric."""
+    identity: str | None = None
+    """A hash of what it computes, unique in the plan, under which its state is saved; None without state."""
+    parts: tuple[str, ...] = ()
+    """The identities of its aggregate calls, which come and go without changing `identity`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Destination:
+    """Where a SINK, an ALERT or a bare SELECT writes."""
+
+    name: str
+    url: str
+    """Safe to show and store."""
+    input: Node | Stream
+    sink: Sink
+
+
+@dataclass(frozen=True)
+class Plan:
+    streams: tuple[Stream, ...]
+    nodes: tuple[Node, ...]
+    """Each comes after its inputs."""
+    destinations: tuple[Destination, ...]
+    secrets: frozenset[str] = frozenset()
+    """Values from the environment and of password-like options, to be masked wherever text leaves."""

@@ -1,0 +1,1 @@
+"""The step loop: read, order, compute, journal, deliver."""

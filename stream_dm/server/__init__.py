@@ -1,0 +1,1 @@
+"""What a running engine serves over HTTP."""

@@ -1,0 +1,1 @@
+"""What operators keep between steps, and how it is stored."""
