@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("STREAM_DM_DATA"):
+        pytest.skip("STREAM_DM_DATA does not name a folder with the public data sets")
+    return Path(os.environ["STREAM_DM_DATA"])
+
+
+@pytest.fixture(scope="session")
+def broker():
+    from tests.broker import broker_for_tests
+
+    with broker_for_tests() as running:
+        yield running
