@@ -1,0 +1,24 @@
+"""Arrays that grow with the number of keys."""
+
+import numpy as np
+
+from stream_dm.columns import Array
+
+
+def grown(array: Array, rows: int, fill: float = 0) -> Array:
+    """The array itself if it has `rows` rows, else a copy at least twice as long whose new rows are `fill`."""
+    if rows <= len(array):
+        return array
+    # Zeroed pages take no memory until they are written.
+    larger = np.zeros((max(rows, 2 * len(array)), *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    if fill != 0:
+        larger[len(array) :] = fill
+    return larger
+
+
+def read_only(array: Array) -> Array:
+    """A contiguous view with the type of an Arrow buffer, so that a kernel is compiled once for both."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
