@@ -71,7 +71,7 @@ def peer_python(name: str, *requirements: str) -> Path:
 
 
 def peer_classpath(name: str, *coordinates: str) -> str:
-    """A Java class path for these `group:artifact:version`s and all they need, fetched by Maven on first use."""
+    """A Java class path for these `group:artifact:version`s and all they need, fetched on first use."""
     folder = _peer_folder(name, coordinates)
     if not (folder / "ready").exists():
         dependencies = "".join(

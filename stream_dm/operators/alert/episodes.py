@@ -1,0 +1,107 @@
+"""An alert with keys: each fires once, stays quiet, and resolves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array
+from stream_dm.operators.alert import timers
+from stream_dm.operators.alert.latest_rows import LatestRows
+from stream_dm.operators.alert.options import AlertOptions
+from stream_dm.operators.alert.recency import STATUS, UNLISTED, RecentKeys
+from stream_dm.state.arrays import read_only
+from stream_dm.state.base import State, nest, unnest
+
+
+class Changes(NamedTuple):
+    """What is to be notified, in order."""
+
+    rows: pa.RecordBatch
+    kinds: Array
+    times: Array
+
+
+class Episodes:
+    def __init__(
+        self, schema: pa.Schema, keys: Sequence[str], options: AlertOptions, slide: int | None
+    ) -> None:
+        self._schema = schema
+        self._key_names = tuple(keys)
+        self._silence = options.silence(slide)
+        if options.absent:
+            self._watch, self._wait = timers.watch_absence, options.expire or timers.NEVER
+        else:
+            self._watch, self._wait = timers.watch_presence, options.hold or 0
+        self._keys = RecentKeys([schema.field(key).type for key in keys], own_columns=2)
+        self._latest = LatestRows(schema, self._is_latest)
+        self._rows_seen = 0
+        self.firing = 0
+
+    def advance(self, rows: pa.RecordBatch, places: Array, until: int) -> Changes | None:
+        """Takes the rows, and the timers before and between them and up to `until`."""
+        entries = self._keys.entries([rows.column(key) for key in self._key_names], len(places))
+        # Pages that are not written cost nothing, so there is room for the most that can happen.
+        events = np.empty((2 * (len(places) + len(self._keys)), 4), np.int64)
+        count, change = self._watch(
+            self._keys.table,
+            entries,
+            read_only(places),
+            self._rows_seen,
+            until,
+            self._silence,
+            self._wait,
+            events,
+        )
+        events = events[:count]
+        if len(places):
+            self._latest.add(rows, self._rows_seen, entries)
+        self._rows_seen += len(places)
+        self.firing += change
+
+        changes = None
+        if len(told := events[events[:, timers.KIND] != timers.LAPSED]):
+            changes = Changes(
+                self._latest.take(told[:, timers.ROW]), told[:, timers.KIND], told[:, timers.TIME]
+            )
+        if len(places):
+            self._latest.prune()
+        if (kept := self._keys.forget_unlisted(events[:, timers.ENTRY])) is not None:
+            self._latest.renumber(kept)
+        return changes
+
+    def snapshot(self) -> State:
+        return {
+            "counts": np.array([self._rows_seen, self.firing]),
+            **nest("keys", self._keys.snapshot()),
+            **nest("latest", self._latest.snapshot()),
+        }
+
+    def restore(self, state: State) -> None:
+        self._rows_seen, self.firing = state["counts"].tolist()
+        self._keys.restore(unnest("keys", state))
+        latest = unnest("latest", state)
+        self._latest.restore({**latest, "rows": self._as_edited(latest["rows"], latest["entries"])})
+
+    def state_bytes(self) -> int:
+        return self._keys.state_bytes() + self._latest.state_bytes()
+
+    def _as_edited(self, saved: pa.RecordBatch, entries: Array) -> pa.RecordBatch:
+        """Saved rows under today's columns. One that is new or has changed type is NULL until the next row."""
+        if saved.schema == self._schema:
+            return saved
+        known = {field.name.lower(): saved.column(field.name) for field in saved.schema}
+        if self._key_names:
+            known |= zip(map(str.lower, self._key_names), self._keys.keys(entries), strict=True)
+        columns = []
+        for field in self._schema:
+            column = known.get(field.name.lower())
+            fits = column is not None and column.type == field.type
+            columns.append(column if fits else pa.nulls(len(entries), field.type))
+        return pa.RecordBatch.from_arrays(columns, schema=self._schema)
+
+    def _is_latest(self, entries: Array, numbers: Array) -> Array:
+        table = self._keys.table
+        latest: Array = (table[entries, timers.LATEST] == numbers) & (table[entries, STATUS] != UNLISTED)
+        return latest

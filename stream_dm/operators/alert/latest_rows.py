@@ -1,0 +1,76 @@
+"""Each key's latest row, for the notifications that a timer sends."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, concat_rows, empty_rows
+from stream_dm.state.base import State
+
+
+class _Run(NamedTuple):
+    rows: pa.RecordBatch
+    numbers: Array
+    """Ascending, within a run and from one run to the next."""
+    entries: Array
+
+
+class LatestRows:
+    """Runs of rows, each under half the size of the one before, so that a step never copies all of them."""
+
+    def __init__(self, schema: pa.Schema, is_latest: Callable[[Array, Array], Array]) -> None:
+        """`is_latest` says, for entries and row numbers, which rows are still their key's latest."""
+        self._nothing = _Run(empty_rows(schema), np.empty(0, np.int64), np.empty(0, np.int32))
+        self._is_latest = is_latest
+        self._runs: list[_Run] = []
+
+    def add(self, rows: pa.RecordBatch, first: int, entries: Array) -> None:
+        """Adds a step's rows, numbered from `first`. All of them can be taken until `prune`."""
+        self._runs.append(_Run(rows, np.arange(first, first + len(entries)), entries))
+
+    def take(self, numbers: Array) -> pa.RecordBatch:
+        order = np.argsort(numbers, kind="stable")
+        ends = np.searchsorted(numbers[order], [run.numbers[-1] for run in self._runs], side="right")
+        parts = [
+            run.rows.take(np.searchsorted(run.numbers, wanted))
+            for run, wanted in zip(self._runs, np.split(numbers[order], ends[:-1]), strict=True)
+            if len(wanted)
+        ]
+        return concat_rows(parts).take(np.argsort(order, kind="stable"))
+
+    def prune(self) -> None:
+        """Drops the replaced rows of the newest run, and of the runs that it has caught up with."""
+        self._merge(1)
+        while len(self._runs) > 1 and 2 * len(self._runs[-1].numbers) >= len(self._runs[-2].numbers):
+            self._merge(2)
+
+    def renumber(self, kept: Array) -> None:
+        """Follows the keys' compaction, in which entry `kept[i]` became i."""
+        for at, run in enumerate(self._runs):
+            # A forgotten key's rows land on some other entry, whose latest they are not.
+            entries = np.minimum(np.searchsorted(kept, run.entries), len(kept) - 1)
+            self._runs[at] = run._replace(entries=entries.astype(np.int32))
+        self._merge(len(self._runs))
+
+    def snapshot(self) -> State:
+        self._merge(len(self._runs))
+        return (self._runs[0] if self._runs else self._nothing)._asdict()
+
+    def restore(self, state: State) -> None:
+        self._runs = [_Run(**state)] if len(state["numbers"]) else []
+
+    def state_bytes(self) -> int:
+        return sum(r.rows.get_total_buffer_size() + r.numbers.nbytes + r.entries.nbytes for r in self._runs)
+
+    def _merge(self, count: int) -> None:
+        parts = []
+        for _ in range(count):
+            run = self._runs.pop()
+            live = np.flatnonzero(self._is_latest(run.entries, run.numbers))
+            if len(live):
+                parts.append(_Run(run.rows.take(live), run.numbers[live], run.entries[live]))
+        if parts:
+            rows, numbers, entries = zip(*reversed(parts), strict=True)
+            self._runs.append(_Run(concat_rows(rows), np.concatenate(numbers), np.concatenate(entries)))

@@ -1,0 +1,118 @@
+"""Turns a query's rows into notifications."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP, Array
+from stream_dm.errors import UsageError
+from stream_dm.operators.alert.episodes import Changes, Episodes
+from stream_dm.operators.alert.ids import Ids
+from stream_dm.operators.alert.options import AlertOptions
+from stream_dm.operators.alert.recency import horizon
+from stream_dm.operators.alert.summary import summary_query
+from stream_dm.operators.alert.timers import FIRED
+from stream_dm.operators.base import BEGINNING, END, Batch, Operator, Reject, Times
+from stream_dm.options import OptionError
+from stream_dm.state.base import State, nest, unnest
+
+_ADDED = pa.schema(
+    {
+        "alert_name": pa.string(),
+        "alert_status": pa.string(),
+        "alert_severity": pa.string(),
+        "alert_time": TIMESTAMP,
+        "alert_id": pa.string(),
+    }
+)
+_SUMMARY = pa.field("alert_summary", pa.string())
+
+
+class Alert(Operator):
+    """`slide` is that of the query's window. Without `timed` the rows have no time, so no timer runs."""
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        name: str,
+        keys: Sequence[str],
+        options: AlertOptions,
+        slide: int | None,
+        timed: bool,
+    ) -> None:
+        plain = pa.schema([*schema, *_ADDED])
+        self.schema = plain if options.summary is None else plain.append(_SUMMARY)
+        for column in schema.names:
+            if column.lower() in self.schema.names[len(schema) :]:
+                raise UsageError(f"Alert {name} adds a column {column} itself. Rename the query's with AS.")
+        if options.timer and not timed:
+            raise OptionError(
+                options.timer, f"{options.timer} needs time to pass, and these rows have no time."
+            )
+        self._name = name
+        self._severity = options.severity
+        self._timed = timed
+        # A window's result is placed just before its end, and people know it by the end.
+        self._lag = 1 if slide else 0
+        self._summary = None if options.summary is None else summary_query(options.summary, plain)
+        self._episodes = Episodes(schema, keys, options, slide) if keys or options.timer else None
+        # Saved keys mean nothing to the opposite kind of alert.
+        self._kind = "absent" if options.absent else "present"
+        self._ids = Ids(name)
+        self._notified = 0
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        places = batch.places if self._timed else np.full(len(batch), BEGINNING)
+        if self._episodes is None:
+            if len(batch) == 0:
+                return Batch.empty(self.schema, batch.times)
+            changes = Changes(batch.rows, np.full(len(batch), FIRED), places)
+            return batch.with_rows(self._notifications(changes, places))
+
+        until = self._until(batch.times)
+        if (found := self._episodes.advance(batch.rows, places, until)) is None:
+            return Batch.empty(self.schema, batch.times)
+        # A timer can run ahead of the clock, but a place cannot, and never falls.
+        ceiling = max(batch.times.clock, int(places[-1]) if len(places) else BEGINNING)
+        places = np.maximum.accumulate(np.maximum(np.minimum(found.times, ceiling), self._ids.position[0]))
+        return Batch.derived(self._notifications(found, places), places, batch.times)
+
+    def snapshot(self) -> State:
+        episodes = self._episodes.snapshot() if self._episodes else {}
+        own = {"position": self._ids.position.copy(), "notified": np.array([self._notified])}
+        return own | nest(self._kind, episodes)
+
+    def restore(self, state: State) -> None:
+        self._ids.position, self._notified = state["position"], int(state["notified"][0])
+        if self._episodes and (saved := unnest(self._kind, state)):
+            self._episodes.restore(saved)
+
+    def state_bytes(self) -> int:
+        return self._episodes.state_bytes() if self._episodes else 0
+
+    def statistics(self) -> Mapping[str, float]:
+        return {"notifications": self._notified} | (
+            {"firing": self._episodes.firing} if self._episodes else {}
+        )
+
+    def _until(self, times: Times) -> int:
+        return horizon(times) if self._timed else BEGINNING
+
+    def _notifications(self, changes: Changes, places: Array) -> pa.RecordBatch:
+        count = len(places)
+        self._notified += count
+        kinds = pa.array(np.ascontiguousarray(changes.kinds))
+        timeless = (changes.times < BEGINNING // 2) | (changes.times > END // 2)
+        columns = [
+            *changes.rows.columns,
+            pa.repeat(self._name, count),
+            pa.array(["firing", "resolved"]).take(kinds),
+            pa.repeat(self._severity, count),
+            pa.array(changes.times + self._lag, TIMESTAMP, mask=timeless),
+            self._ids.next([*changes.rows.columns, kinds], places),
+        ]
+        if self._summary:
+            columns.append(self._summary(pa.record_batch(columns, names=self.schema.names[:-1])).column(0))
+        return pa.RecordBatch.from_arrays(columns, schema=self.schema)

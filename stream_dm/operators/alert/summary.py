@@ -1,0 +1,35 @@
+"""The `summary` option: text with columns filled in."""
+
+import re
+
+import pyarrow as pa
+
+from stream_dm.duck import BatchQuery, quote_name, quote_text
+from stream_dm.errors import did_you_mean
+from stream_dm.options import OptionError
+
+_PIECE = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
+
+
+def summary_query(template: str, schema: pa.Schema) -> BatchQuery:
+    """A query whose one column is each row's summary. Values are put in as text and never read as a template."""
+    names = {name.lower(): name for name in schema.names}
+    parts = ["''"]
+    for piece in _PIECE.findall(template):
+        if piece in ("{{", "}}"):
+            parts.append(quote_text(piece[0]))
+        elif piece in ("{", "}"):
+            raise OptionError(
+                "summary", f"summary has a lone {piece}. Write {piece}{piece} for the sign itself."
+            )
+        elif not piece.startswith("{"):
+            parts.append(quote_text(piece))
+        elif name := names.get(piece[1:-1].strip().lower()):
+            parts.append(f"coalesce(CAST({quote_name(name)} AS VARCHAR), 'NULL')")
+        else:
+            raise OptionError(
+                "summary",
+                f"summary has {piece}, but braces hold only the name of one of the query's columns."
+                + did_you_mean(piece[1:-1], schema.names),
+            )
+    return BatchQuery(f"SELECT concat({', '.join(parts)}) AS summary FROM batch", schema)

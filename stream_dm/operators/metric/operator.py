@@ -1,0 +1,164 @@
+"""Keeps a query's rows as Prometheus series."""
+
+import logging
+import re
+import threading
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, floats, present
+from stream_dm.errors import UsageError
+from stream_dm.operators.alert.recency import RecentKeys, horizon
+from stream_dm.operators.base import END, Batch, Operator, Reject
+from stream_dm.operators.metric import exposition, series
+from stream_dm.operators.metric.options import MetricOptions
+from stream_dm.state.arrays import grown, read_only
+from stream_dm.state.base import State, nest, unnest
+
+log = logging.getLogger("stream_dm")
+
+ENGINE_PREFIX = "stream_dm_"
+_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_NAME_RULE = "Prometheus names have only ASCII letters, digits and _, and start with neither a digit nor __"
+
+
+class Metric(Operator):
+    """It has no output. `scrape` may be called from any thread, and sees whole steps only."""
+
+    schema = pa.schema([])
+
+    def __init__(
+        self, schema: pa.Schema, name: str, labels: Sequence[str], options: MetricOptions, slide: int | None
+    ) -> None:
+        self._value = _value_column(schema, name)
+        _check_names(schema, name, labels, options)
+        self._options = options
+        self._labels = tuple(labels)
+        self._name = f"{name.removesuffix('_total')}_total" if options.type == "counter" else name
+        suffixes = ("_bucket", "_sum", "_count") if options.type == "histogram" else ()
+        self.series_names = frozenset(self._name + suffix for suffix in ("", *suffixes))
+        """The names that it takes up in a scrape, which no other metric may have."""
+        self._bounds = np.array(options.buckets if suffixes else (), np.float64)
+        lifetime = options.lifetime(slide) or series.FOREVER
+        self._settings = (options.type != "gauge", self._bounds, lifetime, options.max_series)
+        self._lock = threading.Lock()
+        self._keys = RecentKeys([pa.string()] * len(labels))
+        self._cells: Array = np.zeros((0, len(self._bounds) + 2 if suffixes else 1))
+        self._counts: Array = np.zeros(2, np.int64)
+        self._warn_at = 1
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        batch = self._usable(batch, reject)
+        # Prometheus makes no difference between an empty label and a missing one.
+        labels = [batch.rows.column(label).cast(pa.string()).fill_null("") for label in self._labels]
+        values = read_only(floats(batch.rows.column(self._value)))
+        with self._lock:
+            entries = self._keys.entries(labels, len(batch))
+            self._cells = grown(self._cells, len(self._keys.table))
+            dropped = np.empty(len(batch) + len(self._keys), np.int32)
+            rows = entries, read_only(np.minimum(batch.places, END)), values
+            count = series.update(
+                self._keys.table,
+                self._cells,
+                self._counts,
+                rows,
+                horizon(batch.times),
+                self._settings,
+                dropped,
+            )
+            if (kept := self._keys.forget_unlisted(dropped[:count])) is not None:
+                self._cells = self._cells[kept]
+        self._warn_of_overflow()
+        return Batch.empty(self.schema, batch.times)
+
+    def scrape(self) -> bytes:
+        """The series in Prometheus's text format."""
+        description = self._options.help or f"The value of the query {self._name}."
+        header = exposition.header(self._name, self._options.type, description)
+        with self._lock:
+            if len(entries := self._keys.listed()) == 0:
+                return header
+            cells = self._cells[entries]
+            labels = dict(zip(self._labels, self._keys.keys(entries), strict=True)) if self._labels else {}
+        if len(self._bounds):
+            return header + exposition.histogram_samples(self._name, labels, self._bounds, cells)
+        return header + exposition.samples(self._name, labels, cells[:, 0])
+
+    def snapshot(self) -> State:
+        keys = self._keys.snapshot()
+        own = {"cells": self._cells[: len(keys["table"])].copy(), "counts": self._counts.copy()}
+        return own | {"meaning": self._meaning()} | nest("keys", keys)
+
+    def restore(self, state: State) -> None:
+        # Under another type or other buckets the series start afresh, which Prometheus reads as a reset.
+        if np.array_equal(state["meaning"], self._meaning()):
+            with self._lock:
+                self._keys.restore(unnest("keys", state))
+                self._cells, self._counts = state["cells"], state["counts"]
+
+    def state_bytes(self) -> int:
+        return self._keys.state_bytes() + self._cells.nbytes
+
+    def statistics(self) -> Mapping[str, float]:
+        return {
+            "series": int(self._counts[series.SERIES]),
+            "overflow_rows": int(self._counts[series.OVERFLOW]),
+        }
+
+    def _meaning(self) -> Array:
+        return np.array([self._options.type == "gauge", len(self._labels), *self._bounds], np.float64)
+
+    def _usable(self, batch: Batch, reject: Reject) -> Batch:
+        """Without the rows that have no value, and those whose value would spoil a total for good."""
+        column = batch.rows.column(self._value)
+        usable = present(column)
+        if self._options.type != "gauge":
+            values, counter = floats(column), self._options.type == "counter"
+            fit = np.isfinite(values) & (values >= 0 if counter else True)
+            if len(unfit := np.flatnonzero(usable & ~fit)):
+                wanted = "finite and not negative" if counter else "finite"
+                reject(batch.take(unfit), "expression", f"The value of metric {self._name} must be {wanted}.")
+            usable = fit
+        return batch if usable.all() else batch.take(np.flatnonzero(usable))
+
+    def _warn_of_overflow(self) -> None:
+        if (overflow := int(self._counts[series.OVERFLOW])) >= self._warn_at:
+            self._warn_at = 10 * overflow
+            log.warning(
+                f"Metric {self._name} has reached max_series ({self._options.max_series:,}), and {overflow:,} "
+                "rows of further series were left out. Label it BY fewer values, or raise max_series."
+            )
+
+
+def _value_column(schema: pa.Schema, name: str) -> str:
+    field = next((field for field in schema if field.name.lower() == "value"), None)
+    if field is None:
+        raise UsageError(f"Metric {name} needs a column named value, as in SELECT count(*) AS value.")
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    if not any(is_kind(field.type) for is_kind in kinds):
+        raise UsageError(f"The value of metric {name} must be a number. CAST it, or select another column.")
+    return str(field.name)
+
+
+def _check_names(schema: pa.Schema, name: str, labels: Sequence[str], options: MetricOptions) -> None:
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"{name} cannot be the name of a metric: {_NAME_RULE}.")
+    if name.lower().startswith(ENGINE_PREFIX):
+        raise UsageError(f"Metric names that start with {ENGINE_PREFIX} are the engine's own. Rename {name}.")
+    for label in labels:
+        kind = schema.field(label).type
+        if not _NAME.fullmatch(label):
+            raise UsageError(f"{label} cannot be a label: {_NAME_RULE}. Rename it with AS.")
+        if label == "le" and options.type == "histogram":
+            raise UsageError("A histogram has the label le for its buckets. Rename the column with AS.")
+        if label.lower() == "value" or labels.count(label) > 1:
+            raise UsageError(
+                f"Metric {name} uses {label} twice. BY lists each label once, and not the value."
+            )
+        if pa.types.is_nested(kind) or pa.types.is_interval(kind) or pa.types.is_binary(kind):
+            raise UsageError(
+                f"The label {label} must be text, a number, a boolean or a time. CAST it to TEXT."
+            )
