@@ -1,0 +1,81 @@
+"""What a running engine shows of itself. The step loop writes it; the server and the terminal read it."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import get_args
+
+from stream_dm.operators.base import BEGINNING, Reason
+from stream_dm.plan.physical import Node, Plan
+
+STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+
+
+@dataclass
+class StreamCounters:
+    rows: int = 0
+    """Records read, good or bad."""
+    late: int = 0
+    skipped: int = 0
+    """Rows that the run given to --warm-from had already covered."""
+    decided_by_arrival: int = 0
+    """Rows whose place idleness or arrival time decided, so that a backtest may treat them otherwise."""
+    held: int = 0
+    """Rows waiting for the clock."""
+    clock: int = BEGINNING
+    """Microseconds; BEGINNING before the first watermark."""
+    lag: Mapping[int, int] = field(default_factory=dict)
+    """Unread messages by partition."""
+    progress: float | None = None
+    reachable: bool = False
+
+
+@dataclass
+class NodeCounters:
+    rows_in: int = 0
+    rows_out: int = 0
+    seconds: float = 0.0
+    state_bytes: int = 0
+    statistics: Mapping[str, float] = field(default_factory=dict)
+    """A recent copy of the operator's figures, safe to read from any thread."""
+
+
+@dataclass
+class SinkCounters:
+    rows: int = 0
+    """Rows delivered."""
+    reachable: bool = False
+
+
+class Monitor:
+    """Its dictionaries never gain or lose keys, so other threads can walk them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.streams = {stream.name: StreamCounters() for stream in plan.streams}
+        self.nodes: dict[Node, NodeCounters] = {node: NodeCounters() for node in plan.nodes}
+        self.sinks = {destination.name: SinkCounters() for destination in plan.destinations}
+        statements = dict.fromkeys([*self.streams, *(node.statement for node in plan.nodes)])
+        self.dead = {(name, reason): 0 for name in statements for reason in get_args(Reason)}
+        """Dead letters by stream (by statement, for rows that an operator made) and reason."""
+        self.steps = 0
+        self.step_seconds = 0.0
+        self.steps_by_duration = [0] * (len(STEP_BUCKETS) + 1)
+        """How many steps fell in each of STEP_BUCKETS, and past the last; not cumulative."""
+        self.checkpoints = 0
+        self.checkpoint_pause_seconds = 0.0
+        """The longest that a checkpoint has held the step loop."""
+        self.recovering = True
+
+    def count_step(self, seconds: float) -> None:
+        self.steps += 1
+        self.step_seconds += seconds
+        self.steps_by_duration[bisect.bisect_left(STEP_BUCKETS, seconds)] += 1
+
+    def not_ready(self) -> list[str]:
+        """Why the engine is not doing its job right now; empty when it is."""
+        if self.recovering:
+            return ["recovering"]
+        streams = [f"stream {name}" for name, counters in self.streams.items() if not counters.reachable]
+        sinks = [f"sink {name}" for name, counters in self.sinks.items() if not counters.reachable]
+        return [f"{name} is out of reach" for name in streams + sinks]

@@ -1,0 +1,152 @@
+"""Where state is kept."""
+
+import fcntl
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+
+import pyarrow as pa
+
+from stream_dm.errors import StreamDmError, UsageError
+
+JOURNAL = "journal"
+
+
+class Store(ABC):
+    """Named objects and a journal. Anyone may read; `own` comes before any write. Failures are StreamDmError."""
+
+    location: str
+
+    @abstractmethod
+    def own(self) -> None:
+        """Becomes the only writer until `close`, or refuses because another engine is."""
+
+    @abstractmethod
+    def get(self, name: str) -> pa.Buffer | None:
+        """An object, mapped rather than held on the heap, or None when there is none."""
+
+    @abstractmethod
+    def put(self, name: str, pieces: Sequence[memoryview]) -> None:
+        """Writes an object durably and whole, or leaves the earlier one as it was."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The full names of the objects in a folder, sorted."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def append(self, first_step: int, pieces: Sequence[memoryview]) -> None:
+        """Adds entries to the journal, durably. A segment is named by `segment_name` of its first step."""
+
+    def end_segment(self) -> None:  # noqa: B027
+        """Makes the next `append` start a segment, so that the earlier ones can be deleted."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def segment_name(first_step: int) -> str:
+    return f"{JOURNAL}/{first_step:020d}"
+
+
+def open_store(location: str) -> Store:
+    if "://" in location:
+        raise UsageError("State lives in a folder.")
+    return FolderStore(Path(location))
+
+
+class FolderStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self.location = str(folder)
+        self._folder = folder
+        self._lock: FileIO | None = None
+        self._segment: FileIO | None = None
+
+    def own(self) -> None:
+        with self._explaining("open"):
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._lock = FileIO(self._folder / "lock", "a")
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StreamDmError(
+                    f"The state in {self.location} is in use by another engine. Stop it, or give this run a "
+                    "--state of its own."
+                ) from None
+
+    def get(self, name: str) -> pa.Buffer | None:
+        with self._explaining("read"), suppress(FileNotFoundError), pa.memory_map(str(self._folder / name)) as file:
+            return file.read_buffer()
+        return None
+
+    def put(self, name: str, pieces: Sequence[memoryview]) -> None:
+        path = self._folder / name
+        partial = path.with_suffix(".partial")
+        with self._explaining("write"):
+            try:
+                with self._create(partial) as file:
+                    _write_durably(file, pieces)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            _sync_folder(path.parent)
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(f"{folder}/{path.name}" for path in (self._folder / folder).glob("*"))
+
+    def delete(self, name: str) -> None:
+        with self._explaining("write"):
+            (self._folder / name).unlink(missing_ok=True)
+
+    def append(self, first_step: int, pieces: Sequence[memoryview]) -> None:
+        with self._explaining("write"):
+            if self._segment is None:
+                self._segment = self._create(self._folder / segment_name(first_step))
+                _sync_folder(self._folder / JOURNAL)
+            _write_durably(self._segment, [memoryview(b"".join(pieces))])
+
+    def end_segment(self) -> None:
+        if self._segment:
+            self._segment.close()
+            self._segment = None
+
+    def close(self) -> None:
+        self.end_segment()
+        if self._lock:
+            self._lock.close()
+
+    def _create(self, path: Path) -> FileIO:
+        if not path.parent.exists():
+            path.parent.mkdir(exist_ok=True)
+            _sync_folder(self._folder)
+        return FileIO(path, "w")
+
+    @contextmanager
+    def _explaining(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StreamDmError(
+                f"Cannot {verb} the state in {self.location}: {error.strerror or error}. What it holds is whole; "
+                "mend this and run again."
+            ) from None
+
+
+def _write_durably(file: FileIO, pieces: Sequence[memoryview]) -> None:
+    for piece in pieces:
+        while piece:
+            piece = piece[file.write(piece) :]
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
