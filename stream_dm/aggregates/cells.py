@@ -1,0 +1,214 @@
+"""The interpreter that runs every aggregate.
+
+An aggregate is a NamedTuple of parameters (its kind), bodies for the four methods below, and a `Recipe`. Its
+cell is a row of words in a heap, all zero when empty. Some of those words may hold the address of a block, and a
+block holds no address, so cells are copied, cleared and compacted here without the aggregate's help.
+
+Rows arrive as records: the address of a count of words, followed by those words.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.aggregates.base import ADD, EMIT, MERGE, REMOVE, Aggregate
+from stream_dm.aggregates.inputs import VARIABLE, Encoded, buffers_of
+from stream_dm.aggregates.results import Result
+from stream_dm.columns import Array
+from stream_dm.jit import Method, inline, kernel
+from stream_dm.state.base import State
+from stream_dm.state.heap import (
+    Heap,
+    allocate,
+    cell_area,
+    check_room,
+    output_area,
+    release,
+    value_area,
+    zero_words,
+)
+
+add = Method("add")  # (kind, heap, cell, record)
+remove = Method("remove")  # (kind, heap, cell, record)
+merge = Method("merge")  # (kind, heap, cell, later cell); called only when neither is all zero
+emit = Method("emit")  # (kind, heap, cell, out) -> how many words it wrote at `out`; none means NULL
+
+
+def _refuse(kind: Any, heap: Array, cell: int, operand: int) -> None:
+    raise ValueError("Only a sliding aggregate takes REMOVE, and only the others take MERGE.")
+
+
+def lacks(method: Method, kind: type) -> None:
+    """Declares that a kind is only for sliding frames (it lacks `merge`) or never for them (`remove`)."""
+    method.of(kind)(_refuse)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: Any
+    width: int
+    """The words in a cell."""
+    encode: Callable[[Sequence[pa.Array], Array], Encoded]
+    """From the arguments, and the rows that FILTER keeps, to records."""
+    result: Result
+    blocks: tuple[int, ...] = ()
+    """Which words of a cell hold the address of a block."""
+    small: bool = False
+    reads_current_row: bool = False
+    """Whether `emit` finds the current row's record in the heap's value area."""
+
+
+class _Layout(NamedTuple):
+    width: int
+    block_mask: int
+    result_width: int
+    reads_current_row: int
+
+
+class CellAggregate(Aggregate):
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self.result_type = recipe.result.type
+        self.small = recipe.small
+        mask = sum(1 << word for word in recipe.blocks)
+        self._layout = _Layout(recipe.width, mask, recipe.result.width, int(recipe.reads_current_row))
+
+    @cached_property
+    def _heap(self) -> Heap:
+        return Heap()
+
+    def prepare(self, arguments: Sequence[pa.Array], keep: Array) -> pa.Array:
+        return self._recipe.encode(arguments, keep).to_arrow()
+
+    def run(self, program: Array, prepared: pa.Array, cells: int) -> pa.Array:
+        heap = self._heap
+        heap.use_cells(cells * self._layout.width)
+        steps = np.ascontiguousarray(program, np.int32).reshape(-1)
+        steps.setflags(write=False)
+        sizes = np.empty(len(program), np.int64)
+        results, words = _run(
+            self._recipe.kind, self._layout, heap.words, steps, sizes, *buffers_of(prepared)
+        )
+        return self._recipe.result.decode(heap.take_output(words), sizes[:results])
+
+    def compact(self, kept: Array) -> None:
+        heap = Heap()
+        heap.use_cells(len(kept) * self._layout.width)
+        _copy_cells(self._layout, heap.words, self._heap.words, np.array(kept, np.int64))
+        self._heap = heap
+
+    def snapshot(self) -> State:
+        return self._heap.snapshot()
+
+    def restore(self, state: State) -> None:
+        self._heap = Heap()
+        self._heap.restore(state)
+
+    def state_bytes(self) -> int:
+        return self._heap.state_bytes()
+
+
+@kernel
+def _run(
+    kind: Any,
+    layout: _Layout,
+    heap: Array,
+    steps: Array,
+    sizes: Array,
+    words: Array,
+    offsets: Array,
+    validity: Array,
+    first_row: int,
+    row_width: int,
+) -> tuple[int, int]:
+    cells, record, out = cell_area(heap), value_area(heap), output_area(heap)
+    results = 0
+    for step in range(len(steps) // 3):
+        operation, operand = steps[3 * step], steps[3 * step + 2]
+        cell = cells + steps[3 * step + 1] * layout.width
+        if operation == ADD:
+            if _load(heap, words, offsets, validity, first_row + operand, row_width):
+                add(kind, heap, cell, record)
+        elif operation == REMOVE:
+            if _load(heap, words, offsets, validity, first_row + operand, row_width):
+                remove(kind, heap, cell, record)
+        elif operation == EMIT:
+            if layout.reads_current_row:
+                heap[record] = 0
+                if operand >= 0:
+                    _load(heap, words, offsets, validity, first_row + operand, row_width)
+            if out > len(heap) - (len(heap) >> 7):
+                # What is left is kept for results of a bounded size; the others check for themselves.
+                check_room(heap, out, len(heap))
+            size = emit(kind, heap, cell, out)
+            sizes[results] = size
+            results += 1
+            out += max(size, layout.result_width)
+        elif operation == MERGE:
+            later = cells + operand * layout.width
+            if _is_zero(heap, cell, layout.width):
+                _copy_cell(layout, heap, cell, heap, later)
+            elif not _is_zero(heap, later, layout.width):
+                merge(kind, heap, cell, later)
+        else:
+            _clear(layout, heap, cell)
+    return results, out - output_area(heap)
+
+
+@inline
+def _load(heap: Array, words: Array, offsets: Array, validity: Array, row: int, row_width: int) -> bool:
+    """Copies a row to the value area as a record, unless it is to be skipped."""
+    if len(validity) and not validity[row >> 3] >> (row & 7) & 1:
+        return False
+    record = value_area(heap)
+    if row_width == 1:
+        heap[record] = 1
+        heap[record + 1] = words[row]
+        return True
+    start, size = row * row_width, row_width
+    if row_width == VARIABLE:
+        start, size = offsets[row] >> 3, (offsets[row + 1] - offsets[row]) >> 3
+    heap[record] = size
+    for index in range(size):
+        heap[record + 1 + index] = words[start + index]
+    return True
+
+
+@inline
+def _is_zero(heap: Array, cell: int, width: int) -> bool:
+    word = 0
+    while word < width and heap[cell + word] == 0:
+        word += 1
+    return word == width
+
+
+@kernel
+def _clear(layout: _Layout, heap: Array, cell: int) -> None:
+    for word in range(layout.width):
+        if layout.block_mask >> word & 1:
+            release(heap, cell + word)
+    zero_words(heap, cell, layout.width)
+
+
+@kernel
+def _copy_cell(layout: _Layout, heap: Array, cell: int, source_heap: Array, source: int) -> None:
+    for word in range(layout.width):
+        content = source_heap[source + word]
+        if content and layout.block_mask >> word & 1:
+            size = source_heap[content - 1]
+            block = allocate(heap, size)
+            for index in range(size):
+                heap[np.uint64(block + index)] = source_heap[np.uint64(content + index)]
+            content = block
+        heap[cell + word] = content
+
+
+@kernel
+def _copy_cells(layout: _Layout, heap: Array, source_heap: Array, kept: Array) -> None:
+    for index in range(len(kept)):
+        source = cell_area(source_heap) + kept[index] * layout.width
+        _copy_cell(layout, heap, cell_area(heap) + index * layout.width, source_heap, source)

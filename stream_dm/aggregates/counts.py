@@ -1,0 +1,91 @@
+"""count, count_if, bool_and and bool_or."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from stream_dm.aggregates.cells import Recipe, add, emit, merge, remove
+from stream_dm.aggregates.inputs import Encoded, encode_presence, encode_value
+from stream_dm.aggregates.request import Request, is_number
+from stream_dm.aggregates.results import BIGINT, one_value
+from stream_dm.columns import Array
+
+
+class RowCount(NamedTuple):
+    pass
+
+
+def count(request: Request) -> Recipe:
+    return Recipe(RowCount(), 1, encode_presence, BIGINT, small=True)
+
+
+@add.of(RowCount)
+def _add_row(kind: RowCount, heap: Array, cell: int, record: int) -> None:
+    heap[cell] += 1
+
+
+@remove.of(RowCount)
+def _remove_row(kind: RowCount, heap: Array, cell: int, record: int) -> None:
+    heap[cell] -= 1
+
+
+@merge.of(RowCount)
+def _merge_rows(kind: RowCount, heap: Array, cell: int, later: int) -> None:
+    heap[cell] += heap[later]
+
+
+@emit.of(RowCount)
+def _emit_rows(kind: RowCount, heap: Array, cell: int, out: int) -> int:
+    heap[out] = heap[cell]
+    return 1
+
+
+HOW_MANY, ALL, ANY = range(3)
+
+
+class TruthCount(NamedTuple):
+    """A cell counts the false rows, then the true ones."""
+
+    question: int
+
+
+def truths(question: int, request: Request) -> Recipe:
+    type = request.types[0]
+    if not (pa.types.is_boolean(type) or (question == HOW_MANY and is_number(type))):
+        raise request.wrong_type("a BOOLEAN", type)
+    result = BIGINT if question == HOW_MANY else one_value(pa.bool_())
+    return Recipe(TruthCount(question), 2, _encode_truth, result, small=True)
+
+
+def _encode_truth(arguments: Sequence[pa.Array], keep: Array) -> Encoded:
+    column = arguments[0]
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    return encode_value([column.cast(pa.bool_())], keep)
+
+
+@add.of(TruthCount)
+def _add_truth(kind: TruthCount, heap: Array, cell: int, record: int) -> None:
+    heap[cell + heap[record + 1]] += 1
+
+
+@remove.of(TruthCount)
+def _remove_truth(kind: TruthCount, heap: Array, cell: int, record: int) -> None:
+    heap[cell + heap[record + 1]] -= 1
+
+
+@merge.of(TruthCount)
+def _merge_truths(kind: TruthCount, heap: Array, cell: int, later: int) -> None:
+    heap[cell] += heap[later]
+    heap[cell + 1] += heap[later + 1]
+
+
+@emit.of(TruthCount)
+def _emit_truths(kind: TruthCount, heap: Array, cell: int, out: int) -> int:
+    false, true = heap[cell], heap[cell + 1]
+    if kind.question == HOW_MANY:
+        heap[out] = true
+    else:
+        heap[out] = false == 0 if kind.question == ALL else true > 0
+    return 1 if false + true else 0
