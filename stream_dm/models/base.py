@@ -28,6 +28,8 @@ class ModelInput:
     label: str | None = None
     learn_where: str | None = None
     time: TimeColumn | None = None
+    outputs: frozenset[str] | None = None
+    """The algorithm's columns that something reads, or None for all. Costly ones outside it are left NULL."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,109 @@
+"""Keyed model state: each key owns one block of float64 cells, which starts as zeros and may grow.
+
+A block refers to its own parts by offset, so it can be moved, saved or sent elsewhere as it is.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.state.arrays import grown
+from stream_dm.state.base import State
+
+_TOP, _LACKING = range(2)
+
+USED = 0
+"""In a block that is handed out by `allocate`, the cell that counts the cells in use."""
+
+
+class Store(NamedTuple):
+    """The blocks as a kernel sees them."""
+
+    memory: Array
+    starts: Array
+    sizes: Array
+    counters: Array
+
+
+@inline
+def span(store: Store, slot: int) -> slice:
+    """Where a key's block lies in `store.memory`. A kernel cannot return the view itself."""
+    start = store.starts[slot]
+    return slice(start, start + store.sizes[slot])
+
+
+@inline
+def reserve(store: Store, slot: int, cells: int) -> bool:
+    """Makes a block at least this long. On False the kernel returns, and goes on after `Blocks.store`."""
+    return bool(cells <= store.sizes[slot]) or _enlarge(store, slot, cells)
+
+
+@kernel
+def _enlarge(store: Store, slot: int, cells: int) -> bool:
+    start, size, top = store.starts[slot], store.sizes[slot], store.counters[_TOP]
+    cells = max(cells, size + size // 2)
+    if top + cells > len(store.memory):
+        store.counters[_LACKING] = cells
+        return False
+    if start + size != top:
+        for cell in range(size):
+            store.memory[top + cell] = store.memory[start + cell]
+        start = top
+    store.starts[slot], store.sizes[slot], store.counters[_TOP] = start, cells, start + cells
+    return True
+
+
+@inline
+def allocate(state: Array, cells: int, header: int) -> int:
+    """The offset of that many fresh cells, in a block whose first `header` cells have fixed places."""
+    at = max(int(state[USED]), header)
+    state[USED] = at + cells
+    return at
+
+
+@inline
+def allocated(state: Array, header: int) -> int:
+    return max(int(state[USED]), header) if len(state) else header
+
+
+@kernel
+def _gather(store: Store, into: Array) -> None:
+    top = 0
+    for slot in range(len(store.starts)):
+        for value in store.memory[span(store, slot)]:
+            into[top] = value
+            top += 1
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self._load(np.zeros(0), np.zeros(0, np.int64))
+
+    def store(self, keys: int) -> Store:
+        """The blocks of this many keys, with the room that the last `reserve` lacked."""
+        memory, starts, sizes, counters = self._store
+        if keys > len(starts):
+            self._store = Store(memory, grown(starts, keys), grown(sizes, keys), counters)
+        if counters[_LACKING]:
+            self._load(self._packed(2 * (self._store.sizes.sum() + counters[_LACKING])), self._store.sizes)
+        return self._store
+
+    def snapshot(self) -> State:
+        return {"memory": self._packed(self._store.sizes.sum()), "sizes": self._store.sizes.copy()}
+
+    def restore(self, state: State) -> None:
+        self._load(state["memory"], state["sizes"])
+
+    def state_bytes(self) -> int:
+        # Memory above the top was never written, so it takes no pages.
+        return 8 * int(self._store.counters[_TOP]) + self._store.starts.nbytes + self._store.sizes.nbytes
+
+    def _packed(self, cells: int) -> Array:
+        memory = np.zeros(cells)
+        _gather(self._store, memory)
+        return memory
+
+    def _load(self, memory: Array, sizes: Array) -> None:
+        self._store = Store(memory, np.cumsum(sizes) - sizes, sizes, np.array([sizes.sum(), 0], np.int64))

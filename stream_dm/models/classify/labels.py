@@ -1,0 +1,69 @@
+"""Labels as small integers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stream_dm import columns
+from stream_dm.columns import Array
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.models.classify.learner import MAX_CLASSES
+from stream_dm.options import OptionError
+from stream_dm.state.base import State
+
+NO_LABEL = -1
+TRUE = 1
+
+
+class LabelEncoder:
+    """FALSE and TRUE are 0 and 1. Other labels are numbered as they first appear."""
+
+    def __init__(self, kind: pa.DataType, weights: Mapping[str, float]) -> None:
+        self.boolean: bool = pa.types.is_boolean(kind)
+        if not (self.boolean or pa.types.is_integer(kind) or pa.types.is_string(kind)):
+            raise UsageError(
+                "A LABEL is a boolean, an integer or text. Cast it or compare it, as in LABEL x > 0."
+            )
+        self._weights = {name.lower() if self.boolean else name: value for name, value in weights.items()}
+        if self.boolean and not self._weights.keys() <= {"true", "false"}:
+            raise OptionError(
+                "class_weight", "class_weight: the classes of this label are 'true' and 'false'."
+            )
+        self._know(pa.array([False, True] if self.boolean else [], kind))
+
+    def encode(self, labels: pa.Array) -> Array:
+        """Each row's code (int32), or NO_LABEL."""
+        codes = labels.cast(pa.int32()) if self.boolean else pc.index_in(labels, self.classes)
+        if codes.null_count > labels.null_count:
+            new = pc.unique(labels.filter(codes.is_null()).drop_null())
+            if len(self.classes) + len(new) > MAX_CLASSES:
+                raise StreamDmError(
+                    f"The LABEL has more than {MAX_CLASSES} different values, the most that a classifier takes. "
+                    "Group the rare ones with CASE."
+                )
+            self._know(pa.concat_arrays([self.classes, new]))
+            codes = pc.index_in(labels, self.classes)
+        return columns.values(codes.fill_null(NO_LABEL), np.int32).copy()
+
+    def decode(self, codes: Array) -> pa.Array:
+        return self.classes.take(pa.array(codes, mask=codes == NO_LABEL))
+
+    def weights(self, codes: Array) -> Array:
+        """Each row's class weight, and 0 for NO_LABEL."""
+        return self._weight_by_code[codes]
+
+    def snapshot(self) -> State:
+        return {"classes": pa.record_batch({"label": self.classes})}
+
+    def restore(self, state: State) -> None:
+        self._know(state["classes"].column(0))
+
+    def state_bytes(self) -> int:
+        return int(self.classes.nbytes)
+
+    def _know(self, classes: pa.Array) -> None:
+        self.classes = classes
+        names = [str(name).lower() if self.boolean else str(name) for name in classes.to_pylist()]
+        self._weight_by_code: Array = np.array([*(self._weights.get(name, 1.0) for name in names), 0.0])

@@ -1,0 +1,68 @@
+"""The contract of a classification algorithm.
+
+An algorithm is a NamedTuple of its settings and scratch arrays, with a body for each Method below. `state` is the
+key's block. Classes are numbered from 0 in the order in which that key learned them.
+"""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field, PositiveFloat
+
+from stream_dm.columns import Array
+from stream_dm.jit import Method
+from stream_dm.options import Options
+
+MAX_CLASSES = 256
+IMPOSSIBLE = -1e300
+"""The score of a class that the model knows nothing of."""
+
+
+class Example(NamedTuple):
+    x: Array
+    """The features, with NaN for those that are missing."""
+    means: Array
+    variances: Array
+    """Of each feature, over the rows that the key has learned."""
+    classes: int
+    learned: int
+    """How many rows the key learned before this one."""
+
+
+class Shape(NamedTuple):
+    """The columns of `Example.x`."""
+
+    width: int
+    measured: int
+    """The first so many are quantities, and the rest mark categories."""
+
+
+cells = Method("cells")
+"""(model, state, classes, learned) -> how long the block must be to learn one more row. A new key's is empty."""
+
+score = Method("score")
+"""(model, state, example, scores): writes each class's log-probability, give or take a constant."""
+
+learn = Method("learn")
+"""(model, state, example, scores, label, weight): always comes straight after `score` on the same features, so
+it may use what that left behind. If the label is new, `example.classes` has grown by one."""
+
+explain = Method("explain")
+"""(model, state, example, chosen, rival, evidence): adds to each column's cell how far it favours the class
+`chosen` over `rival`. It too comes straight after `score`."""
+
+
+class ClassifierParameters(Options):
+    class_weight: Literal["balanced"] | dict[str, PositiveFloat] | None = Field(
+        None,
+        description="'balanced' makes every class weigh the same in all; a struct such as {'true': 10} gives "
+        "the weight of a row by its label. Probabilities then follow the weights, not the true rates.",
+    )
+    calibrate: bool = Field(True, description="Corrects probabilities by how earlier ones turned out.")
+
+    takes_categories: ClassVar[bool] = False
+    """True: booleans and text come as they were encoded. False: text is first turned into numeric columns."""
+
+    @abstractmethod
+    def model(self, shape: Shape) -> Any:
+        """The algorithm's NamedTuple."""

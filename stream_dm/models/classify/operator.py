@@ -1,0 +1,78 @@
+"""The operator for classifiers whose label comes with the row."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array
+from stream_dm.errors import UsageError
+from stream_dm.models.base import ModelInput
+from stream_dm.models.classify.classifier import NO_REASON, Classifier
+from stream_dm.models.classify.evaluation import Evaluation
+from stream_dm.models.classify.labels import NO_LABEL, TRUE, LabelEncoder
+from stream_dm.models.classify.learner import ClassifierParameters
+from stream_dm.models.classify.loop import Events, Verdicts
+from stream_dm.models.features import FeatureEncoder
+from stream_dm.models.keyed import KeyedModel, nullable
+from stream_dm.operators.base import Batch
+
+_REASONS = 3
+_NAMES = pa.list_(pa.string())
+
+
+class ClassifierModel(KeyedModel):
+    def __init__(self, parameters: ClassifierParameters, source: ModelInput) -> None:
+        if source.label is None:
+            raise UsageError("A classifier needs a LABEL to learn from.")
+        kind = source.schema.field(source.label).type
+        weights = parameters.class_weight
+        self.labels = LabelEncoder(kind, weights if isinstance(weights, dict) else {})
+        added = {
+            "prediction": kind,
+            "confidence": pa.float64(),
+            "probability": pa.float64(),
+            "reasons": _NAMES,
+        }
+        if not self.labels.boolean:
+            del added["probability"]
+        super().__init__(source, FeatureEncoder(source.schema, source.features), added)
+        self.classifier = Classifier(parameters, self.encoder, self.labels.boolean)
+        self.evaluation = Evaluation()
+        self.parts.update(labels=self.labels, classifier=self.classifier, evaluation=self.evaluation)
+        self._names = pa.array([feature.name for feature in self.encoder.features], pa.string())
+        self._reasons = _REASONS if source.outputs is None or "reasons" in source.outputs else 0
+
+    def added_columns(self, batch: Batch) -> list[pa.Array]:
+        rows = batch.rows
+        labels = self.labels.encode(rows.column(self.source.label))
+        weights = self.labels.weights(labels) * self.learnable(rows)
+        events = Events(
+            np.arange(len(batch)), self.slots(rows), np.ones(len(batch), np.bool_), labels, weights
+        )
+        verdicts = self.run(self.encoder.encode(rows), events)
+        self.evaluation.judge(labels, verdicts.predictions, verdicts.majorities, verdicts.previous)
+        return self.verdict_columns(verdicts)
+
+    def run(self, features: Array, events: Events) -> Verdicts:
+        probabilities = TRUE + 1 if self.labels.boolean else 0
+        return self.classifier.run(features, events, self.keys.size, probabilities, self._reasons)
+
+    def verdict_columns(self, verdicts: Verdicts) -> list[pa.Array]:
+        added = [self.labels.decode(verdicts.predictions), nullable(verdicts.confidences, pa.float64())]
+        if self.labels.boolean:
+            added.append(nullable(verdicts.probabilities[:, TRUE], pa.float64()))
+        return [*added, self._reason_names(verdicts)]
+
+    def statistics(self) -> Mapping[str, float]:
+        return self.evaluation.statistics()
+
+    def _reason_names(self, verdicts: Verdicts) -> pa.Array:
+        if not self._reasons:
+            return pa.nulls(len(verdicts.reasons), _NAMES)
+        given = verdicts.reasons != NO_REASON
+        offsets = np.concatenate([[0], given.cumsum()[_REASONS - 1 :: _REASONS]]).astype(np.int32)
+        names = self._names.take(verdicts.reasons[given])
+        return pa.ListArray.from_arrays(
+            offsets, names, _NAMES, mask=pa.array(verdicts.predictions == NO_LABEL)
+        )

@@ -1,0 +1,259 @@
+"""Online k-means that can leave a poor start behind.
+
+Each row moves its nearest centre (MacQueen, 1967). Each cluster also runs 2-means on its own rows, which tells
+what splitting it would gain. When that is more than merging the two closest clusters would lose, both happen.
+"""
+
+import math
+from decimal import Decimal
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, field_validator
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.features import FeatureEncoder
+from stream_dm.models.moments import NO_SPREAD, add_to_moments, moments_at
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+from stream_dm.options import Options, format_duration, parse_duration
+
+# A key's block: these cells, the features' moments and scales, then each cluster's centre and its two halves.
+# A point is a weight and then its coordinates.
+_ROWS, _SEEDED, _NEXT_REVIEW, _FADED_AT, _MOMENTS = range(5)
+_ROWS_PER_CLUSTER = 500
+_CATEGORY_COLUMNS = 16
+_WORTH_A_SWAP = 1.1
+# Spreads within the first ratio of each other are taken to share a unit; past the second they are standardised.
+_SAME_UNIT, _OTHER_UNITS = 5.0, 20.0
+
+
+class KMeans(NamedTuple):
+    k: int
+    plain: int
+    """The numbers and booleans. Each text feature after them becomes the first bits of its hash."""
+    half_life: float
+    by_time: bool
+    scaling: float
+    """0 keeps the features' units, 1 standardises them, and NaN chooses."""
+    x: Array
+
+
+class KMeansParameters(Options):
+    """Groups rows around k centres, which start from the data and follow it."""
+
+    k: int = Field(5, ge=1, le=1000, description="The number of clusters.")
+    half_life: Annotated[int, Field(ge=1)] | str | None = Field(
+        None,
+        description="The learned rows, or the event time such as '1h', after which a row weighs half. "
+        f"The default is {_ROWS_PER_CLUSTER} rows for each cluster.",
+    )
+    scale: bool | None = Field(
+        None,
+        description="Whether to standardise the features. By default that happens as their spreads come to "
+        f"differ by {_SAME_UNIT:g} to {_OTHER_UNITS:g} times.",
+    )
+
+    @field_validator("half_life", mode="before")
+    @classmethod
+    def _check_duration(cls, value: object) -> object:
+        if value is None or isinstance(value, int | float | Decimal):
+            return value
+        if not (micros := parse_duration(value)):
+            raise ValueError("must be longer than zero")
+        return format_duration(micros)
+
+
+def build_kmeans(parameters: KMeansParameters, source: ModelInput) -> RowwiseModel:
+    encoder = FeatureEncoder(source.schema, source.features)
+    half_life = parameters.half_life or _ROWS_PER_CLUSTER * parameters.k
+    plain = encoder.width - encoder.texts
+    model = KMeans(
+        k=parameters.k,
+        plain=plain,
+        half_life=float(parse_duration(half_life) if isinstance(half_life, str) else half_life),
+        by_time=isinstance(half_life, str),
+        scaling=np.nan if parameters.scale is None else float(parameters.scale),
+        x=np.zeros(plain + encoder.texts * _CATEGORY_COLUMNS),
+    )
+    return RowwiseModel(source, encoder, {"cluster": pa.int32(), "distance": pa.float64()}, model)
+
+
+@inline
+def _centre(width: int, cluster: int) -> int:
+    """The halves are the two points after it."""
+    return _MOMENTS + 4 * width + 3 * cluster * (width + 1)
+
+
+@inline
+def _scales(width: int) -> slice:
+    return slice(_MOMENTS + 3 * width, _MOMENTS + 4 * width)
+
+
+@inline
+def _point(at: int, width: int) -> slice:
+    return slice(at + 1, at + 1 + width)
+
+
+@inline
+def _gap(state: Array, at: int, x: Array) -> float:
+    """The squared distance, in scaled units, over the features that are present."""
+    point, scales, total = state[_point(at, len(x))], state[_scales(len(x))], 0.0
+    for j in range(len(x)):
+        total += scales[j] * (x[j] - point[j]) ** 2 if x[j] == x[j] else 0.0
+    return total
+
+
+@inline
+def _pull(state: Array, at: int, x: Array, weight: float) -> None:
+    state[at] += weight
+    point, share = state[_point(at, len(x))], weight / state[at]
+    for j in range(len(x)):
+        if x[j] == x[j]:
+            point[j] = x[j] if share == 1 else point[j] + share * (x[j] - point[j])
+
+
+@cells.of(KMeans)
+def _cells(model: KMeans, state: Array) -> int:
+    return _centre(len(model.x), min(model.k, int(state[_SEEDED]) + 1 if len(state) else 1))
+
+
+@observe.of(KMeans)
+def _observe(model: KMeans, state: Array, features: Array, time: int, learn: bool, out: Array) -> None:
+    x = features
+    if len(features) > model.plain:
+        _spell_categories(model, features)
+        x = model.x
+    width, seeded = len(x), int(state[_SEEDED])
+    nearest, least = 0, np.inf
+    for cluster in range(seeded):
+        gap = _gap(state, _centre(width, cluster), x)
+        if gap < least:
+            nearest, least = cluster, gap
+    centre, squares, present = state[_point(_centre(width, nearest), width)], 0.0, False
+    for j in range(width):
+        if x[j] == x[j]:
+            squares += (x[j] - centre[j]) ** 2
+            present = True
+    if not present:
+        return
+    if seeded == model.k or (seeded and state[_ROWS] >= 10 * model.k):
+        out[0], out[1] = nearest, math.sqrt(squares)
+    if not learn:
+        return
+
+    _fade(model, state, time if model.by_time else int(state[_ROWS]))
+    _learn_scale(model, state, x)
+    if seeded == 0 or (seeded < model.k and squares > 0):
+        nearest = seeded
+        state[_SEEDED] += 1
+        _start_cluster(state, _centre(width, nearest), moments_at(state, _MOMENTS, width)[1], 0.0)
+    at = _centre(width, nearest)
+    _pull(state, at, x, 1.0)
+    first, second = at + width + 1, at + 2 * (width + 1)
+    if state[first] > 0 and (state[second] == 0 or _gap(state, second, x) < _gap(state, first, x)):
+        first = second
+    _pull(state, first, x, 1.0)
+    state[_ROWS] += 1
+    if state[_ROWS] >= state[_NEXT_REVIEW]:
+        _choose_scales(model, state)
+        _split_and_merge(state, width)
+        state[_NEXT_REVIEW] += min(1 + state[_ROWS] // 16, 16 * model.k)
+
+
+@kernel
+def _spell_categories(model: KMeans, features: Array) -> None:
+    """Fills `model.x`. Two categories differ in about half their bits, which puts them about 1 apart."""
+    for j in range(model.plain):
+        model.x[j] = features[j]
+    for column in range(len(model.x) - model.plain):
+        value = features[model.plain + column // _CATEGORY_COLUMNS]
+        bit = int(value) >> column % _CATEGORY_COLUMNS & 1 if value == value else np.nan
+        model.x[model.plain + column] = bit * math.sqrt(2 / _CATEGORY_COLUMNS)
+
+
+@inline
+def _fade(model: KMeans, state: Array, now: int) -> None:
+    """Fades every weight in steps of an eighth of a half-life or more, which spares most rows the work."""
+    if state[_ROWS] == 0:
+        state[_FADED_AT] = now
+    halvings = (now - state[_FADED_AT]) / model.half_life
+    if halvings >= 1 / 8:
+        state[_FADED_AT], width, keep = now, len(model.x), 0.5 ** min(halvings, 40.0)
+        for j in range(width):
+            state[_MOMENTS + j] *= keep
+        for at in range(_centre(width, 0), _centre(width, int(state[_SEEDED])), width + 1):
+            state[at] = max(state[at] * keep, 1e-30) if state[at] else 0.0
+
+
+@inline
+def _learn_scale(model: KMeans, state: Array, x: Array) -> None:
+    """A feature's first value goes into every point, so that those made without it are not left at zero."""
+    for j in range(len(x)):
+        if state[_MOMENTS + j] == 0 and x[j] == x[j]:
+            for at in range(_centre(len(x), 0), _centre(len(x), int(state[_SEEDED])), len(x) + 1):
+                state[at + 1 + j] = x[j]
+    add_to_moments(state, _MOMENTS, x, 1.0, 1.0)
+
+
+@kernel
+def _choose_scales(model: KMeans, state: Array) -> None:
+    width = len(model.x)
+    variances, scales = moments_at(state, _MOMENTS, width)[2], state[_scales(width)]
+    # Between them, the bits of a text feature have a variance of up to a half.
+    narrowest, widest = (0.5, 0.5) if width > model.plain else (np.inf, 0.0)
+    for j in range(model.plain):
+        if variances[j] > NO_SPREAD:
+            narrowest, widest = min(narrowest, variances[j]), max(widest, variances[j])
+    power = model.scaling
+    if power != power:
+        ratio = math.sqrt(max(widest / narrowest, 1.0))
+        power = min(max(math.log(ratio / _SAME_UNIT) / math.log(_OTHER_UNITS / _SAME_UNIT), 0.0), 1.0)
+    for j in range(width):
+        variance = variances[j] if j < model.plain else 0.5
+        scales[j] = variance**-power if variance > NO_SPREAD else 0.0
+
+
+@kernel
+def _start_cluster(state: Array, at: int, place: Array, weight: float) -> None:
+    width = len(place)
+    for point in range(at, at + 3 * (width + 1), width + 1):
+        state[point] = weight if point == at else 0.0
+        for j in range(width):
+            state[point + 1 + j] = state[at + 1 + j] if point > at else place[j]
+
+
+@inline
+def _merge_cost(state: Array, first: int, second: int, width: int) -> float:
+    """Ward's measure: how much the sum of squares rises when two groups become one."""
+    weight = state[first] * state[second] / max(state[first] + state[second], 1e-300)
+    return float(weight * _gap(state, first, state[_point(second, width)]))
+
+
+@kernel
+def _split_and_merge(state: Array, width: int) -> None:
+    step = 3 * (width + 1)
+    start, stop = _centre(width, 0), _centre(width, int(state[_SEEDED]))
+    split, gain = 0, 0.0
+    for at in range(start, stop, step):
+        own = _merge_cost(state, at + width + 1, at + 2 * (width + 1), width)
+        if own > gain:
+            split, gain = at, own
+    kept, freed, loss = 0, 0, gain / _WORTH_A_SWAP
+    for first in range(start, stop, step):
+        for second in range(start, stop, step):
+            # The lighter one gives way. It may join the cluster being split, which is how a lost centre returns.
+            if second != first and second != split and state[second] <= state[first]:
+                cost = _merge_cost(state, first, second, width) * (2 if first == split else 1)
+                if cost < loss:
+                    kept, freed, loss = first, second, cost
+    if freed == 0:
+        return
+    _pull(state, kept, state[_point(freed, width)], state[freed])
+    heavier, lighter = split + width + 1, split + 2 * (width + 1)
+    if state[lighter] > state[heavier]:
+        heavier, lighter = lighter, heavier
+    _start_cluster(state, freed, state[_point(lighter, width)], state[lighter])
+    _start_cluster(state, split, state[_point(heavier, width)], state[heavier])

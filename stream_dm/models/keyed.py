@@ -1,0 +1,72 @@
+"""What every model that adds columns to its input has in common: keys, features and LEARN WHERE."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm import columns
+from stream_dm.columns import Array
+from stream_dm.models.base import ModelInput
+from stream_dm.models.features import FeatureEncoder
+from stream_dm.operators.base import Batch, Operator, Reject
+from stream_dm.state.base import State, nest, unnest
+from stream_dm.state.keys import KeyIndex
+
+
+class Stateful(Protocol):
+    def snapshot(self) -> State: ...
+    def restore(self, state: State) -> None: ...
+    def state_bytes(self) -> int: ...
+
+
+class KeyedModel(Operator):
+    """One model for each PARTITION BY key. A subclass computes the added columns and names its state's parts."""
+
+    def __init__(self, source: ModelInput, encoder: FeatureEncoder, added: Mapping[str, pa.DataType]) -> None:
+        self.source = source
+        self.encoder = encoder
+        self.schema = pa.schema([*source.schema, *added.items()])
+        self.keys = KeyIndex([source.schema.field(key).type for key in source.keys])
+        self.parts: dict[str, Stateful] = {"keys": self.keys}
+
+    @abstractmethod
+    def added_columns(self, batch: Batch) -> list[pa.Array]:
+        """Scores and learns one or more rows."""
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        if not len(batch):
+            return Batch.empty(self.schema, batch.times)
+        added = self.added_columns(batch)
+        return batch.with_rows(pa.RecordBatch.from_arrays([*batch.rows.columns, *added], schema=self.schema))
+
+    def slots(self, rows: pa.RecordBatch) -> Array:
+        return self.keys.slots([rows.column(key) for key in self.source.keys], rows.num_rows)
+
+    def learnable(self, rows: pa.RecordBatch) -> Array:
+        """Which rows LEARN WHERE lets through."""
+        if self.source.learn_where is None:
+            return np.ones(rows.num_rows, np.bool_)
+        return columns.flags(rows.column(self.source.learn_where)).copy()
+
+    def snapshot(self) -> State:
+        return {
+            key: value
+            for name, part in self.parts.items()
+            for key, value in nest(name, part.snapshot()).items()
+        }
+
+    def restore(self, state: State) -> None:
+        for name, part in self.parts.items():
+            part.restore(unnest(name, state))
+
+    def state_bytes(self) -> int:
+        return sum(part.state_bytes() for part in self.parts.values())
+
+
+def nullable(values: Array, kind: pa.DataType) -> pa.Array:
+    """A column from float64 values in which NaN means NULL."""
+    return pa.array(values, pa.float64(), from_pandas=True).cast(kind)

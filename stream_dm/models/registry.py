@@ -1,0 +1,10 @@
+"""Every algorithm, by the name that follows USING."""
+
+from collections.abc import Mapping
+
+from stream_dm.models import classify, cluster, patterns
+from stream_dm.models.base import Algorithm
+
+ALGORITHMS: Mapping[str, Algorithm] = {
+    algorithm.name: algorithm for family in (classify, cluster, patterns) for algorithm in family.ALGORITHMS
+}

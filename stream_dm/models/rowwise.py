@@ -1,0 +1,67 @@
+"""The operator for models that need no label, such as clusterers and detectors.
+
+An algorithm is a NamedTuple of its settings and scratch arrays, with a body for each Method below.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array
+from stream_dm.errors import UsageError
+from stream_dm.jit import Method, kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.blocks import Blocks, Store, reserve, span
+from stream_dm.models.features import FeatureEncoder
+from stream_dm.models.keyed import KeyedModel, nullable
+from stream_dm.operators.base import Batch
+from stream_dm.state.arrays import read_only
+
+cells = Method("cells")
+"""(model, state) -> how long the key's block must be for one more row. A new key's `state` is empty."""
+
+observe = Method("observe")
+"""(model, state, x, time, learn, out): scores the features `x` into `out`, which has a cell for each added column
+and starts as NaN (NULL). Then, if `learn`, learns them. `time` is the row's place, which never falls."""
+
+
+class RowwiseModel(KeyedModel):
+    def __init__(
+        self, source: ModelInput, encoder: FeatureEncoder, added: Mapping[str, pa.DataType], model: Any
+    ) -> None:
+        if source.label is not None:
+            raise UsageError("This algorithm learns without labels. Remove the LABEL clause.")
+        super().__init__(source, encoder, added)
+        self._model = model
+        self._types = list(added.values())
+        self.parts["blocks"] = self._blocks = Blocks()
+
+    def added_columns(self, batch: Batch) -> list[pa.Array]:
+        rows = batch.rows
+        given = self.slots(rows), self.encoder.encode(rows), read_only(batch.places), self.learnable(rows)
+        out = np.full((len(batch), len(self._types)), np.nan)
+        done = 0
+        while done < len(batch):
+            done = _observe_rows(self._model, self._blocks.store(self.keys.size), *given, out, done)
+        return [nullable(out[:, index], kind) for index, kind in enumerate(self._types)]
+
+
+@kernel
+def _observe_rows(
+    model: Any,
+    store: Store,
+    slots: Array,
+    features: Array,
+    times: Array,
+    learn: Array,
+    out: Array,
+    start: int,
+) -> int:
+    for row in range(start, len(slots)):
+        slot = slots[row]
+        if not reserve(store, slot, cells(model, store.memory[span(store, slot)])):
+            return row
+        observe(model, store.memory[span(store, slot)], features[row], times[row], learn[row], out[row])
+    return len(slots)
