@@ -1,0 +1,68 @@
+"""The operator that gives each row the aggregates of its frame."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import pyarrow as pa
+
+from stream_dm.aggregates.base import AggregateCall
+from stream_dm.errors import UsageError
+from stream_dm.operators.base import Batch, Operator, Reject
+from stream_dm.operators.frames.by_rows import RowsFrames
+from stream_dm.operators.frames.by_time import RangeFrames
+from stream_dm.operators.frames.keyed import KeyedFrames
+from stream_dm.operators.windows.calls import Calls
+from stream_dm.state.base import State
+
+_FURTHEST = 2**61
+
+
+class Frame(Operator):
+    """From `start` PRECEDING (None is UNBOUNDED) to `end` PRECEDING (0 is CURRENT ROW).
+
+    A RANGE is in microseconds of the rows' places. With a `start`, the aggregates must be sliding ones.
+    """
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        keys: tuple[str, ...],
+        calls: Sequence[AggregateCall],
+        unit: Literal["range", "rows"],
+        start: int | None,
+        end: int = 0,
+        exclude_current: bool = False,
+    ) -> None:
+        if not all(0 <= bound <= _FURTHEST for bound in (start or 0, end)):
+            raise UsageError(
+                "A frame reaches back by zero or more. For all earlier rows, write UNBOUNDED PRECEDING."
+            )
+        self._calls = Calls(schema, calls)
+        self.schema = pa.schema([*schema, *self._calls.fields])
+        if unit == "rows" and exclude_current:
+            end = max(end, 1)
+        self._frames: KeyedFrames
+        if start is not None and start < end:
+            # Such a frame is always empty, whatever the key.
+            self._frames = RowsFrames(schema, (), self._calls, 0, 1)
+        elif unit == "rows":
+            self._frames = RowsFrames(schema, keys, self._calls, start, end)
+        else:
+            self._frames = RangeFrames(schema, keys, self._calls, start, end, exclude_current)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        results = self._frames.step(batch)
+        if len(batch) == 0:
+            return Batch.empty(self.schema, batch.times)
+        columns = [*batch.rows.columns, *self._calls.outputs(results)]
+        return batch.with_rows(pa.RecordBatch.from_arrays(columns, schema=self.schema))
+
+    def snapshot(self) -> State:
+        return self._frames.snapshot()
+
+    def restore(self, state: State) -> None:
+        self._frames.restore(state)
+
+    def state_bytes(self) -> int:
+        return self._frames.state_bytes()

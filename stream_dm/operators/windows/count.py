@@ -1,0 +1,72 @@
+"""TUMBLE_ROWS and HOP_ROWS."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.aggregates.base import AggregateCall
+from stream_dm.columns import Array
+from stream_dm.errors import UsageError
+from stream_dm.jit import kernel
+from stream_dm.operators.base import Batch, Reject
+from stream_dm.operators.windows.panes import Panes, SlicedWindow, Slicing, add, can_close, close, locate
+from stream_dm.operators.windows.tape import CURSOR, Tape, note
+from stream_dm.state.arrays import grown
+from stream_dm.state.base import State
+
+
+class CountWindow(SlicedWindow):
+    """A window is emitted at the row that completes it. Keys stay, since their row numbers go on."""
+
+    def __init__(
+        self, schema: pa.Schema, keys: tuple[str, ...], calls: Sequence[AggregateCall], size: int, slide: int
+    ) -> None:
+        if size <= 0 or slide <= 0:
+            raise UsageError("A window's size and slide must be at least one row.")
+        super().__init__(schema, keys, calls, pa.int64(), size, slide)
+        self._counts: Array = np.zeros(0, np.int64)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        slots = self._slots(batch)
+        self._make_room(len(batch))
+        self._counts = grown(self._counts, self._keys.size)
+        results = self._run(
+            batch, lambda tape: _advance(self._panes, self._slicing, tape, self._counts, slots)
+        )
+        if results is None:
+            return self._empty(batch.times)
+        _, starts, completing, columns = results
+        rows = self._rows(self._keys.keys(results.slots), starts, starts + self._slicing.size, columns)
+        return Batch.derived(rows, batch.places[completing], batch.times)
+
+    def snapshot(self) -> State:
+        return super().snapshot() | {"counts": self._counts[: self._keys.size].copy()}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._counts = state["counts"]
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + self._counts.nbytes
+
+
+@kernel
+def _advance(panes: Panes, slicing: Slicing, tape: Tape, counts: Array, slots: Array) -> bool:
+    """Notes each window's start and the input row that completes it."""
+    for row in range(tape.used[CURSOR], len(slots)):
+        slot = slots[row]
+        if not can_close(panes, tape, slot):
+            tape.used[CURSOR] = row
+            return False
+        number, _, high = locate(slicing, counts[slot])
+        counts[slot] += 1
+        if slicing.size < slicing.slide and number & 1:
+            continue
+        add(panes, slicing, tape, slot, number, row)
+        start = counts[slot] - slicing.size
+        if counts[slot] == high and start >= 0 and start % slicing.slide == 0:
+            close(panes, slicing, tape, slot, start // slicing.slide)
+            note(tape, slot, start, row)
+    return True

@@ -1,0 +1,99 @@
+"""Where time windows start and end."""
+
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.errors import StreamDmError, UsageError, did_you_mean
+from stream_dm.operators.base import END
+from stream_dm.options import HOUR
+
+MAX_WINDOWS_PER_ROW = 100_000
+MAX_ROWS_PER_STEP = 100_000_000
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_DAY_SECONDS = 86_400
+_YEARS_1900_TO_2200 = range(-25_567 * _DAY_SECONDS, 84_006 * _DAY_SECONDS, 3 * _DAY_SECONDS)
+
+
+class Grid:
+    """Window k covers the local times from `k * slide` up to `k * slide + size`.
+
+    Local time never falls: it stands still through the hour that is repeated when clocks go back. Windows that
+    slide by a part of an hour take only their alignment from the zone, so they keep their length.
+    """
+
+    def __init__(self, size: int, slide: int, timezone: str | None) -> None:
+        if size <= 0 or slide <= 0:
+            raise UsageError("A window's size and slide must be above zero.")
+        self.size, self.slide = size, slide
+        self.windows_per_row = -(-size // slide)
+        if self.windows_per_row > MAX_WINDOWS_PER_ROW:
+            raise UsageError(
+                f"Each row would be in {self.windows_per_row:,} windows, and the limit is "
+                f"{MAX_WINDOWS_PER_ROW:,}. Use a longer slide, or a frame: OVER (.. RANGE ..)."
+            )
+        self._zone = None if timezone is None else _zone(timezone)
+
+    def local(self, times: Array) -> Array:
+        if self._zone is None:
+            return times
+        changes, offsets, reached = _periods(self._zone, self.slide)
+        period = np.searchsorted(changes, times, side="right") - 1
+        local: Array = np.maximum(times + offsets[period], reached[period] - 1)
+        return local
+
+    def local_time(self, time: int) -> int:
+        return time if self._zone is None else int(self.local(np.array([time]))[0])
+
+    def instants(self, local: Array) -> Array:
+        """When each local time is first reached."""
+        if self._zone is None:
+            return local
+        changes, offsets, reached = _periods(self._zone, self.slide)
+        period = np.searchsorted(reached, local, side="right") - 1
+        instants: Array = np.maximum(local - offsets[period], changes[period])
+        return instants
+
+
+def check_output(rows: int) -> None:
+    if rows > MAX_ROWS_PER_STEP:
+        raise StreamDmError(
+            f"Windows with over {MAX_ROWS_PER_STEP:,} rows in all closed at once. "
+            "Use a longer slide or a smaller --step-rows."
+        )
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise UsageError(
+            f"There is no time zone {name!r}.{did_you_mean(name, available_timezones())}"
+        ) from None
+
+
+@cache
+def _periods(zone: ZoneInfo, slide: int) -> tuple[Array, Array, Array]:
+    """For each stretch of one offset: its first instant, the offset, and the local time reached before it."""
+
+    def offset_at(second: int) -> int:
+        offset = (_EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset() or timedelta()
+        return offset // timedelta(microseconds=1)
+
+    changes, offsets = [-END - END // 2], [offset_at(_YEARS_1900_TO_2200.start)]
+    for after in _YEARS_1900_TO_2200:
+        if (offset := offset_at(after)) != offsets[-1]:
+            before = after - _YEARS_1900_TO_2200.step
+            while after - before > 1:
+                middle = (before + after) // 2
+                before, after = (before, middle) if offset_at(middle) == offset else (middle, after)
+            changes.append(after * 1_000_000)
+            offsets.append(offset)
+    starts, shifts = np.array(changes), np.array(offsets)
+    if HOUR % slide == 0:
+        shifts %= slide
+    return starts, shifts, starts + np.roll(shifts, 1)

@@ -1,0 +1,127 @@
+"""What every window with keys and aggregates does alike."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.aggregates.base import AggregateCall
+from stream_dm.columns import Array
+from stream_dm.operators.base import Batch, Operator, Times
+from stream_dm.operators.windows.calls import Calls
+from stream_dm.operators.windows.tape import CURSOR, EMITTED, LARGE, MAIN, Tape
+from stream_dm.state.base import State, nest, unnest
+from stream_dm.state.keys import KeyIndex
+
+_AMPLE_ROOM = 1 << 18
+
+
+class Results(NamedTuple):
+    """The windows that a step closed, one entry for each key of each."""
+
+    slots: Array
+    starts: Array
+    ends: Array
+    columns: list[pa.Array]
+
+
+class GroupedWindow(Operator):
+    """Its output is the keys, window_start and window_end if it has bounds, and the calls."""
+
+    _two_programs = False
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        keys: tuple[str, ...],
+        calls: Sequence[AggregateCall],
+        bounds: pa.DataType | None,
+    ) -> None:
+        key_fields = [pa.field(name, schema.field(name).type) for name in keys]
+        self._key_names = keys
+        self._keys = KeyIndex([field.type for field in key_fields])
+        self._calls = Calls(schema, calls)
+        self._bounds = [] if bounds is None else [pa.field(n, bounds) for n in ("window_start", "window_end")]
+        self.schema = pa.schema([*key_fields, *self._bounds, *self._calls.fields])
+        self._nothing = Batch.empty(self.schema, Times())
+
+    @abstractmethod
+    def _cells(self) -> int:
+        """Every cell in use is below this."""
+
+    def _slots(self, batch: Batch) -> Array:
+        return self._keys.slots([batch.rows.column(name) for name in self._key_names], len(batch))
+
+    def _run(self, batch: Batch, advance: Callable[[Tape], bool]) -> Results | None:
+        """Calls `advance` until it is done, and runs all that it writes. None if it emits nothing."""
+        prepared: list[pa.Array] | None = None
+        emitted, results = [], []
+        room, cursor, done = 2 * len(batch) + 1024, 0, False
+        while not done:
+            tape = Tape.blank(room, cursor)
+            done = advance(tape)
+            cursor = int(tape.used[CURSOR])
+            if tape.used[MAIN]:
+                prepared = self._calls.prepare(batch.rows) if prepared is None else prepared
+                columns = [
+                    call.aggregate.run(self._program(tape, call), column, self._cells())
+                    for call, column in zip(self._calls.distinct, prepared, strict=True)
+                ]
+                if tape.used[EMITTED]:
+                    emitted.append(tape.emitted[: tape.used[EMITTED]].T.copy())
+                    results.append(columns)
+            if room < _AMPLE_ROOM or not tape.used[MAIN]:
+                room *= 4
+        if not emitted:
+            return None
+        slots, starts, ends = np.concatenate(emitted, axis=1)
+        return Results(slots, starts, ends, [pa.concat_arrays(parts) for parts in zip(*results, strict=True)])
+
+    def _program(self, tape: Tape, call: AggregateCall) -> Array:
+        lane = LARGE if self._two_programs and not call.aggregate.small else MAIN
+        program: Array = tape.programs[lane, : tape.used[lane]]
+        return program
+
+    def _in_order(self, results: Results) -> tuple[pa.RecordBatch, Array]:
+        """The rows and their ends in (end, key) order, from results whose ends never fall."""
+        distinct, which = _distinct(results.slots, self._keys.size)
+        ranks = np.empty(len(distinct), np.int64)
+        ranks[self._keys.order(distinct)] = np.arange(len(distinct))
+        windows = np.zeros(len(which), np.int64)
+        np.cumsum(results.ends[1:] != results.ends[:-1], out=windows[1:])
+        order = np.argsort(windows * len(distinct) + ranks[which])
+        keys = [column.take(which[order]) for column in self._keys.keys(distinct)]
+        columns = [column.take(order) for column in results.columns]
+        return self._rows(keys, results.starts[order], results.ends, columns), results.ends
+
+    def _rows(
+        self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]
+    ) -> pa.RecordBatch:
+        if not self.schema:
+            return pa.record_batch({"ends": ends}).select([])
+        bounds = [pa.array(times, f.type) for f, times in zip(self._bounds, (starts, ends), strict=False)]
+        return pa.RecordBatch.from_arrays([*keys, *bounds, *self._calls.outputs(columns)], schema=self.schema)
+
+    def _empty(self, times: Times) -> Batch:
+        return Batch(self._nothing.rows, self._nothing.places, self._nothing.origins, times)
+
+    def snapshot(self) -> State:
+        return nest("keys", self._keys.snapshot()) | self._calls.snapshot()
+
+    def restore(self, state: State) -> None:
+        self._keys.restore(unnest("keys", state))
+        self._calls.restore(state)
+
+    def state_bytes(self) -> int:
+        return self._keys.state_bytes() + self._calls.state_bytes()
+
+
+def _distinct(slots: Array, size: int) -> tuple[Array, Array]:
+    """The distinct slots, and where each of `slots` is among them."""
+    if size > 16 * len(slots):
+        return np.unique(slots, return_inverse=True)
+    seen = np.zeros(size, np.bool_)
+    seen[slots] = True
+    return np.flatnonzero(seen), np.cumsum(seen)[slots] - 1

@@ -1,0 +1,95 @@
+"""Time windows without aggregation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP, Array, values
+from stream_dm.operators.base import BEGINNING, Batch, Operator, Reject, TimeColumn
+from stream_dm.operators.windows.grid import Grid, check_output
+from stream_dm.operators.windows.timing import MISSED, after_closing, closing_time, timed
+from stream_dm.state.base import State, nest, unnest
+from stream_dm.state.row_log import RowLog
+
+_NO_WINDOW = -(2**63)
+
+
+class RowWindows(Operator):
+    """Holds rows back until a window closes, then gives all of that window's rows in the order they came."""
+
+    def __init__(
+        self, schema: pa.Schema, time: TimeColumn, size: int, slide: int, timezone: str | None = None
+    ) -> None:
+        self.schema = pa.schema([*schema, ("window_start", TIMESTAMP), ("window_end", TIMESTAMP)])
+        self._time = time
+        self._grid = Grid(size, slide, timezone)
+        # Each row with the numbers of the first and last open windows that it is in.
+        columns = [(str(position), field.type) for position, field in enumerate(schema)]
+        self._log = RowLog(pa.schema([("first", pa.int64()), ("last", pa.int64()), *columns]))
+        self._open = self._last_filled = _NO_WINDOW
+        self._closed = BEGINNING
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        batch, times, horizons = timed(inputs[0], self._time, reject)
+        grid, lag = self._grid, self._time.lag
+        if len(batch):
+            self._hold(batch, grid.local(times), grid.local(horizons), reject)
+        until = grid.local_time(closing_time(batch.times, lag))
+        still_open = min((until - grid.size) // grid.slide, self._last_filled) + 1
+        if still_open <= self._open or not len(self._log):
+            return Batch.empty(self.schema, after_closing(batch.times, self._closed))
+        held = self._log.read(self._log.start, self._log.search(still_open))
+        numbers, windows = _pairs(held, self._open, still_open)
+        self._open = still_open
+        everything = still_open > self._last_filled
+        self._log.drop_before(
+            self._log.end if everything else self._log.search(still_open - grid.windows_per_row + 1)
+        )
+        starts, ends = grid.instants(windows * grid.slide), grid.instants(windows * grid.slide + grid.size)
+        if len(ends):
+            self._closed = int(ends[-1]) + lag
+        columns = [column.take(numbers) for column in held.columns[2:]]
+        bounds = [pa.array(starts, TIMESTAMP), pa.array(ends, TIMESTAMP)]
+        rows = pa.RecordBatch.from_arrays([*columns, *bounds], schema=self.schema)
+        return Batch.derived(rows, ends + (lag - 1), after_closing(batch.times, self._closed))
+
+    def _hold(self, batch: Batch, times: Array, horizons: Array, reject: Reject) -> None:
+        size, slide = self._grid.size, self._grid.slide
+        own_first, last = (times - size) // slide + 1, times // slide
+        # A row ahead of its place closes windows as if it were not, which keeps the log in order.
+        first = np.maximum.accumulate(np.maximum((horizons - size) // slide + 1, own_first))
+        np.maximum(first, max(self._open, self._newest_first()), out=first)
+        if len(late := np.flatnonzero((own_first < first) & (own_first <= last))):
+            reject(batch.take(late), "late", MISSED)
+        rows = pa.RecordBatch.from_arrays([first, last, *batch.rows.columns], schema=self._log.schema)
+        wanted = first <= last
+        if wanted.any():
+            self._log.append(rows if wanted.all() else rows.filter(wanted))
+            self._last_filled = max(self._last_filled, int(last[wanted].max()))
+
+    def _newest_first(self) -> int:
+        log = self._log
+        return int(log.read(log.end - 1, log.end).column(0)[0].as_py()) if len(log) else _NO_WINDOW
+
+    def snapshot(self) -> State:
+        progress = np.array([self._open, self._last_filled, self._closed], np.int64)
+        return nest("log", self._log.snapshot()) | {"progress": progress}
+
+    def restore(self, state: State) -> None:
+        self._log.restore(unnest("log", state))
+        self._open, self._last_filled, self._closed = state["progress"].tolist()
+
+    def state_bytes(self) -> int:
+        return self._log.state_bytes()
+
+
+def _pairs(held: pa.RecordBatch, start: int, stop: int) -> tuple[Array, Array]:
+    """Each row's number with each of its windows from `start` up to `stop`, in order of window."""
+    first = np.maximum(values(held.column(0), np.int64), start)
+    counts = np.maximum(np.minimum(values(held.column(1), np.int64) + 1, stop) - first, 0)
+    check_output(int(counts.sum()))
+    numbers = np.repeat(np.arange(len(held)), counts)
+    windows = np.arange(len(numbers)) + (first - (np.cumsum(counts) - counts))[numbers]
+    order = np.argsort(windows, kind="stable")
+    return numbers[order], windows[order]

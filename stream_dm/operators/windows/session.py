@@ -1,0 +1,190 @@
+"""SESSION.
+
+A key has at most one open session. A late row joins it, or starts one, as long as that cannot make it overlap a
+session that was emitted. To tell, a key is remembered for one more gap after its session ends, and a session
+never grows back to more than a gap before the clock at which it opened. Other late rows are dead letters.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.aggregates.base import ADD, CLEAR, EMIT, AggregateCall
+from stream_dm.columns import TIMESTAMP, Array
+from stream_dm.errors import UsageError
+from stream_dm.jit import inline, kernel
+from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn
+from stream_dm.operators.windows.grouped import GroupedWindow
+from stream_dm.operators.windows.tape import CURSOR, MAIN, Tape, fits, note, write
+from stream_dm.operators.windows.timing import MISSED, after_closing, closing_time, timed
+from stream_dm.state.arrays import grown
+from stream_dm.state.base import State
+
+# A key's session, and the earliest time that it may grow back to. A new key has _NONE in all three; one that is
+# only remembered has a floor, which is where its last session ended.
+_START, _END, _FLOOR = range(3)
+_NONE = -(2**63)
+# The length of the heap, the open sessions, the time up to which sessions have closed, and how many keys this
+# step forgot.
+_TIMERS, _OPEN, _HORIZON, _FORGOTTEN = range(4)
+
+
+class SessionWindow(GroupedWindow):
+    def __init__(
+        self,
+        schema: pa.Schema,
+        keys: tuple[str, ...],
+        calls: Sequence[AggregateCall],
+        time: TimeColumn,
+        gap: int,
+    ) -> None:
+        if gap <= 0:
+            raise UsageError("A session's gap must be above zero.")
+        super().__init__(schema, keys, calls, TIMESTAMP)
+        self._time, self._gap = time, gap
+        self._sessions: Array = np.empty((0, 3), np.int64)
+        # A heap of (time, slot) with one entry for each key. A session that grew is found out when it comes up.
+        self._timers: Array = np.empty((0, 2), np.int64)
+        self._forgotten: Array = np.empty(0, np.int32)
+        self._progress = np.array([0, 0, BEGINNING, 0])
+
+    def _cells(self) -> int:
+        return self._keys.size
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        batch, times, horizons = timed(inputs[0], self._time, reject)
+        lag, progress = self._time.lag, self._progress
+        slots = self._slots(batch)
+        self._sessions = grown(self._sessions, self._keys.size, _NONE)
+        self._timers = grown(self._timers, self._keys.size)
+        self._forgotten = grown(self._forgotten, self._keys.size + len(batch))
+        late = np.zeros(len(batch), np.bool_)
+        state = (self._sessions, self._timers, self._forgotten, progress)
+        limits = (batch.times.clock - lag, closing_time(batch.times, lag))
+        results = self._run(
+            batch, lambda tape: _advance(state, tape, (slots, times, horizons, late), self._gap, limits)
+        )
+        closed = int(progress[_HORIZON])
+        after = after_closing(batch.times, closed + lag if closed > BEGINNING else closed)
+        if results is None:
+            output = self._empty(after)
+        else:
+            rows, ends = self._in_order(results)
+            output = Batch.derived(rows, ends + (lag - 1), after)
+        self._release(np.concatenate([self._forgotten[: progress[_FORGOTTEN]], slots[late]]))
+        progress[_FORGOTTEN] = 0
+        if late.any():
+            reject(batch.take(np.flatnonzero(late)), "late", MISSED)
+        return output
+
+    def _release(self, slots: Array) -> None:
+        self._keys.release(slots[self._sessions[slots, _FLOOR] == _NONE])
+        if self._keys.sparse:
+            kept = self._keys.compact()
+            self._calls.compact(kept)
+            self._sessions = self._sessions[kept]
+            self._timers = self._timers[: len(kept)].copy()
+            self._timers[:, 1] = np.searchsorted(kept, self._timers[:, 1])
+            self._forgotten = np.empty(0, np.int32)
+
+    def snapshot(self) -> State:
+        return super().snapshot() | {
+            "sessions": self._sessions[: self._keys.size].copy(),
+            "timers": self._timers[: self._progress[_TIMERS]].copy(),
+            "progress": self._progress.copy(),
+        }
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._sessions, self._timers, self._progress = state["sessions"], state["timers"], state["progress"]
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + self._sessions.nbytes + self._timers.nbytes + self._forgotten.nbytes
+
+
+@kernel
+def _advance(
+    state: tuple[Array, Array, Array, Array],
+    tape: Tape,
+    rows: tuple[Array, Array, Array, Array],
+    gap: int,
+    limits: tuple[int, int],
+) -> bool:
+    sessions, timers, _, progress = state
+    slots, times, horizons, late = rows
+    for row in range(tape.used[CURSOR], len(slots)):
+        tape.used[CURSOR] = row
+        slot, time = slots[row], times[row]
+        horizon = progress[_HORIZON] = max(progress[_HORIZON], horizons[row], time)
+        due = progress[_TIMERS] > 0 and timers[0, 0] <= horizon
+        if (due and not _expire(state, tape, gap, horizon)) or not fits(tape, 1):
+            return False
+        start, floor = sessions[slot, _START], sessions[slot, _FLOOR]
+        if time < floor or time + gap <= (horizon if start == _NONE else start):
+            late[row] = True
+            continue
+        if start == _NONE:
+            if floor == _NONE:
+                _push(timers, progress, time + gap, slot)
+            sessions[slot, _FLOOR] = max(floor, horizon - gap)
+            progress[_OPEN] += 1
+        sessions[slot, _START] = time if start == _NONE else min(start, time)
+        sessions[slot, _END] = max(sessions[slot, _END], time + gap)
+        write(tape, MAIN, ADD, slot, row)
+    tape.used[CURSOR] = len(slots)
+    clock, now = limits
+    progress[_HORIZON] = max(progress[_HORIZON], clock)
+    return _expire(state, tape, gap, max(now, progress[_HORIZON]))
+
+
+@kernel
+def _expire(state: tuple[Array, Array, Array, Array], tape: Tape, gap: int, until: int) -> bool:
+    """Emits the sessions that end by `until`, and forgets keys. False when the tape is full."""
+    sessions, timers, forgotten, progress = state
+    # A silence moves the horizon no further than the last open session, so a backlog still finds room.
+    while progress[_TIMERS] and timers[0, 0] <= (until if progress[_OPEN] else progress[_HORIZON]):
+        time, slot = timers[0, 0], timers[0, 1]
+        if sessions[slot, _END] > time:
+            _replace_first(timers, progress[_TIMERS], sessions[slot, _END], slot)
+        elif sessions[slot, _END] == time:
+            if not fits(tape, 2):
+                return False
+            write(tape, MAIN, EMIT, slot, -1)
+            write(tape, MAIN, CLEAR, slot, -1)
+            note(tape, slot, sessions[slot, _START], time)
+            sessions[slot, _START], sessions[slot, _END], sessions[slot, _FLOOR] = _NONE, _NONE, time
+            progress[_HORIZON] = max(progress[_HORIZON], time)
+            progress[_OPEN] -= 1
+            _replace_first(timers, progress[_TIMERS], time + gap, slot)
+        else:
+            progress[_HORIZON] = max(progress[_HORIZON], time)
+            sessions[slot, _FLOOR] = _NONE
+            forgotten[progress[_FORGOTTEN]] = slot
+            progress[_FORGOTTEN] += 1
+            last = progress[_TIMERS] = progress[_TIMERS] - 1
+            _replace_first(timers, last, timers[last, 0], timers[last, 1])
+    return True
+
+
+@inline
+def _push(timers: Array, progress: Array, time: int, slot: int) -> None:
+    at = progress[_TIMERS]
+    progress[_TIMERS] += 1
+    while at and timers[(at - 1) >> 1, 0] > time:
+        parent = (at - 1) >> 1
+        timers[at, 0], timers[at, 1] = timers[parent, 0], timers[parent, 1]
+        at = parent
+    timers[at, 0], timers[at, 1] = time, slot
+
+
+@kernel
+def _replace_first(timers: Array, length: int, time: int, slot: int) -> None:
+    at = 0
+    while (child := 2 * at + 1) < length:
+        child += child + 1 < length and timers[child + 1, 0] < timers[child, 0]
+        if timers[child, 0] >= time:
+            break
+        timers[at, 0], timers[at, 1] = timers[child, 0], timers[child, 1]
+        at = child
+    timers[at, 0], timers[at, 1] = time, slot

@@ -1,0 +1,50 @@
+"""Where a window's kernel writes its programs and notes what it emits.
+
+A kernel that finds the tape full returns. The programs are then run, and the kernel goes on from its cursor.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline
+
+# Overlapping windows write a second program, for the aggregates that are not small.
+MAIN, LARGE, EMITTED, CURSOR = range(4)
+
+
+class Tape(NamedTuple):
+    programs: Array
+    emitted: Array
+    """For each EMIT: the key's slot and two numbers that tell which window it is."""
+    used: Array
+    """The lengths of both programs and of `emitted`, and the next input row."""
+
+    @staticmethod
+    def blank(room: int, cursor: int) -> "Tape":
+        used = np.array([0, 0, 0, cursor], np.int64)
+        return Tape(np.empty((2, room, 3), np.int32), np.empty((room, 3), np.int64), used)
+
+
+@inline
+def fits(tape: Tape, instructions: int) -> bool:
+    return bool(max(tape.used[MAIN], tape.used[LARGE]) + instructions <= len(tape.emitted))
+
+
+@inline
+def write(tape: Tape, lane: int, operation: int, cell: int, operand: int) -> None:
+    at = np.uint64(tape.used[lane])
+    tape.used[lane] += 1
+    tape.programs[lane, at, 0] = operation
+    tape.programs[lane, at, 1] = cell
+    tape.programs[lane, at, 2] = operand
+
+
+@inline
+def note(tape: Tape, slot: int, start: int, end: int) -> None:
+    at = tape.used[EMITTED]
+    tape.used[EMITTED] += 1
+    tape.emitted[at, 0] = slot
+    tape.emitted[at, 1] = start
+    tape.emitted[at, 2] = end

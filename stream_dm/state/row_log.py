@@ -1,0 +1,185 @@
+"""Rows that must be kept, in the order they came.
+
+New rows gather in a tail, which is sealed into a chunk once it is large. Chunks never change, so checkpoints
+refer to them, and those past a budget for the whole process live in memory-mapped files.
+"""
+
+import tempfile
+import weakref
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, concat_rows, empty_rows, values
+from stream_dm.errors import StreamDmError
+from stream_dm.state.base import Chunk, State
+
+HEAP_BUDGET = 512 << 20
+CHUNK_BYTES = 4 << 20
+_SMALL_PIECE = 1024
+
+_folder: Path | None = None
+_on_heap: dict[str, int] = {}
+
+
+def spill_to(folder: Path | None) -> None:
+    """Chooses where chunks spill; None is the temporary folder. The files have no name, so none is left."""
+    global _folder
+    _folder = folder
+
+
+@dataclass(frozen=True)
+class _Piece:
+    first: int
+    rows: pa.RecordBatch
+    heap_bytes: int
+    chunk: Chunk | None = None
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.rows)
+
+
+class RowLog:
+    """Rows numbered from 0 as they are appended, of which those from `start` up to `end` are held.
+
+    Restored rows are matched to the schema by column name, and are NULL in the columns that they lack.
+    """
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
+        self.start = self.end = 0
+        self._pieces: list[_Piece] = []
+        self._sealed = 0
+        self._heap_bytes = self._tail_bytes = 0
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    def append(self, rows: pa.RecordBatch) -> None:
+        if len(rows) == 0:
+            return
+        first, size = self.end, rows.nbytes
+        self.end += len(rows)
+        self._tail_bytes += size
+        if len(self._pieces) > self._sealed and len(self._pieces[-1].rows) < _SMALL_PIECE:
+            last = self._pieces.pop()
+            first, size, rows = last.first, last.heap_bytes + size, pa.concat_batches([last.rows, rows])
+        self._pieces.append(_Piece(first, rows, size))
+        if self._tail_bytes >= CHUNK_BYTES:
+            self._seal()
+
+    def read(self, start: int, stop: int) -> pa.RecordBatch:
+        """The rows numbered from `start` up to `stop`."""
+        parts = []
+        while start < stop:
+            piece = self._pieces[self._piece_of(start)]
+            parts.append(piece.rows.slice(start - piece.first, stop - start))
+            start = piece.end
+        return concat_rows(parts) if parts else empty_rows(self.schema)
+
+    def take(self, numbers: Array) -> pa.RecordBatch:
+        """The rows with these numbers, in any order and with any repeats."""
+        if len(numbers) == 0:
+            return empty_rows(self.schema)
+        pieces = self._pieces[self._piece_of(int(numbers.min())) : self._piece_of(int(numbers.max())) + 1]
+        if len(pieces) == 1:
+            return pieces[0].rows.take(numbers - pieces[0].first)
+        owners = np.searchsorted([piece.end for piece in pieces], numbers, side="right")
+        # Narrow integers sort in linear time.
+        order = np.argsort(owners.astype(np.min_scalar_type(len(pieces))), kind="stable")
+        counts = np.bincount(owners)
+        used = np.flatnonzero(counts)
+        groups = np.split(numbers[order], np.cumsum(counts[used])[:-1])
+        parts = [pieces[i].rows.take(group - pieces[i].first) for i, group in zip(used, groups, strict=True)]
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return concat_rows(parts).take(back)
+
+    def search(self, value: int) -> int:
+        """The first held row whose first column, an int64 that never falls, is at least `value`; else `end`."""
+        at = bisect_left(self._pieces, value, key=lambda piece: piece.rows.column(0)[-1].as_py())
+        if at == len(self._pieces):
+            return self.end
+        piece = self._pieces[at]
+        return max(self.start, piece.first + int(values(piece.rows.column(0), np.int64).searchsorted(value)))
+
+    def drop_before(self, number: int) -> None:
+        self.start = max(self.start, number)
+        gone = self._piece_of(self.start) if len(self) else len(self._pieces)
+        for piece in self._pieces[:gone]:
+            if piece.chunk:
+                self._sealed -= 1
+                self._heap_bytes -= piece.heap_bytes
+            else:
+                self._tail_bytes -= piece.heap_bytes
+        del self._pieces[:gone]
+
+    def snapshot(self) -> State:
+        sealed = self._pieces[: self._sealed]
+        tail = self.read(sealed[-1].end if sealed else self.start, self.end)
+        bounds = np.array([sealed[0].first if sealed else self.start, self.start, len(sealed)], np.int64)
+        return {"bounds": bounds, "tail": tail} | {
+            f"chunk/{i}": piece.chunk for i, piece in enumerate(sealed)
+        }
+
+    def restore(self, state: State) -> None:
+        self.end, self.start, self._sealed = state["bounds"].tolist()
+        chunks = [state[f"chunk/{i}"] for i in range(self._sealed)]
+        longest = max([len(state["tail"]), *(len(chunk.rows) for chunk in chunks)])
+        nulls: dict[str, pa.Array] = {}
+
+        def conformed(rows: pa.RecordBatch) -> pa.RecordBatch:
+            for field in self.schema:
+                if field.name not in rows.schema.names:
+                    if field.name not in nulls:
+                        nulls[field.name] = pa.nulls(longest, field.type)
+                    rows = rows.append_column(field.name, nulls[field.name][: len(rows)])
+            return pa.RecordBatch.from_arrays(rows.select(self.schema.names).columns, schema=self.schema)
+
+        for chunk in chunks:
+            self._pieces.append(_Piece(self.end, conformed(chunk.rows), 0, chunk))
+            self.end += len(chunk.rows)
+        self.append(conformed(state["tail"]))
+
+    def state_bytes(self) -> int:
+        return self._heap_bytes + self._tail_bytes
+
+    def _piece_of(self, number: int) -> int:
+        return bisect_right(self._pieces, number, key=attrgetter("first")) - 1
+
+    def _seal(self) -> None:
+        first = max(self.start, self._pieces[self._sealed].first)
+        rows = self.read(first, self.end)
+        size = rows.nbytes
+        # The newest chunk is the one read last, so it is the one to spill.
+        if sum(_on_heap.copy().values()) + size > HEAP_BUDGET:
+            chunk, size = Chunk(_spilled(rows)), 0
+        else:
+            chunk = Chunk(rows)
+            _on_heap[chunk.id] = size
+            weakref.finalize(chunk, _on_heap.pop, chunk.id)
+        self._pieces[self._sealed :] = [_Piece(first, chunk.rows, size, chunk)]
+        self._sealed += 1
+        self._heap_bytes += size
+        self._tail_bytes = 0
+
+
+def _spilled(rows: pa.RecordBatch) -> pa.RecordBatch:
+    try:
+        if _folder:
+            _folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=_folder, prefix="stream-dm-") as file:
+            with pa.ipc.new_file(file.name, rows.schema) as writer:
+                writer.write_batch(rows)
+            with pa.memory_map(file.name) as mapped:
+                return pa.ipc.open_file(mapped).get_batch(0)
+    except OSError as error:
+        folder = _folder or tempfile.gettempdir()
+        raise StreamDmError(
+            f"Rows that do not fit in memory cannot be written to {folder}: {error}"
+        ) from error

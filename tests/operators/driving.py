@@ -1,0 +1,105 @@
+"""Feeds an operator as the engine would: in steps of any size, through snapshots, checking its promises."""
+
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.operators.base import BEGINNING, END, Batch, Times
+from stream_dm.state.base import Chunk
+
+
+def at(clock, now=None):
+    now = clock if now is None else now
+    return Times(clock, now, now)
+
+
+def stored(state):
+    """A snapshot as it comes back from a checkpoint."""
+
+    def round_trip(value):
+        if isinstance(value, np.ndarray):
+            assert value.dtype.kind in "biuf"
+            return value.copy()
+        if isinstance(value, Chunk):
+            return Chunk(round_trip(value.rows), value.id)
+        return pa.ipc.read_record_batch(value.serialize(), value.schema)
+
+    return {name: round_trip(value) for name, value in state.items()}
+
+
+def saved_bytes(operator):
+    values = operator.snapshot().values()
+    return sum((value.rows if isinstance(value, Chunk) else value).nbytes for value in values)
+
+
+@dataclass
+class Driver:
+    """One operator with one input, and all that it has put out. `make` builds the operator."""
+
+    make: object
+    outputs: list = field(default_factory=list)
+    rejected: list = field(default_factory=list)
+    """(origin, reason) of each dead letter; origins number the rows fed."""
+    fed: int = 0
+    promised: int = BEGINNING
+
+    def __post_init__(self):
+        self.operator = self.make()
+
+    def step(self, rows, places, times):
+        origins = np.arange(self.fed, self.fed + len(rows))
+        self.fed += len(rows)
+        batch = Batch(rows, np.asarray(places, np.int64), origins, times)
+        output = self.operator.step([batch], self._reject)
+        output.rows.validate(full=True)
+        assert output.rows.schema == self.operator.schema
+        assert len(output.rows) == len(output.places) == len(output.origins)
+        assert (np.diff(output.places) >= 0).all()
+        assert (output.places >= self.promised).all()
+        assert output.times.clock >= self.promised
+        assert output.times.ended == times.ended
+        self.promised = output.times.clock
+        self.outputs.append(output)
+        return output
+
+    def restart(self, make=None):
+        saved = stored(self.operator.snapshot())
+        self.make = make or self.make
+        self.operator = self.make()
+        self.operator.restore(saved)
+
+    @property
+    def table(self):
+        return pa.Table.from_batches([output.rows for output in self.outputs]).combine_chunks()
+
+    @property
+    def places(self):
+        return np.concatenate([output.places for output in self.outputs])
+
+    def _reject(self, rows, reason, detail):
+        self.rejected += [(origin, reason) for origin in rows.origins.tolist()]
+
+
+def drive(make, rows, places, seed=None, end=True):
+    """Feeds all rows: in one step, or with a seed in random steps with empty ones and restarts between.
+
+    Rows with equal places stay in one step.
+    """
+    driver, places = Driver(make), np.asarray(places, np.int64)
+    rng, start = random.Random(seed), 0
+    while start < len(places):
+        size = len(places) if seed is None else rng.choice([1, 2, 10, 1 + len(places) // 8])
+        stop = int(places.searchsorted(places[min(start + size, len(places)) - 1], side="right"))
+        latest = int(places[stop]) if stop < len(places) else int(places[-1]) + 1
+        clock = rng.randint(int(places[stop - 1]), latest) if seed is not None else latest
+        driver.step(rows[start:stop], places[start:stop], at(clock))
+        if seed is not None and rng.random() < 0.3:
+            driver.restart()
+        if seed is not None and rng.random() < 0.2:
+            driver.step(rows[:0], [], at(latest))
+        start = stop
+    if end:
+        driver.step(rows[:0], [], at(END))
+    return driver
