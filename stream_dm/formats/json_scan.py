@@ -1,0 +1,338 @@
+"""Checks JSON and finds the declared fields in it.
+
+A scanning function returns the position after what it read, or a fault's code negated.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.formats.text import LETTER_U, UNESCAPED, hex_code, unescape
+from stream_dm.formats.tokens import (
+    ABSENT,
+    BACKSLASH,
+    BARE,
+    CLOSE_LIST,
+    CLOSE_OBJECT,
+    COLON,
+    COMMA,
+    EMPTY,
+    ESCAPED,
+    FAULT,
+    GOOD,
+    MINUS,
+    NULL,
+    OPEN_LIST,
+    OPEN_OBJECT,
+    PLUS,
+    POINT,
+    QUOTE,
+    SPACE,
+    STRING,
+    ZERO,
+    Tokens,
+    byte,
+    folded,
+    is_digit,
+    peek,
+    skip_mark,
+    skip_spaces,
+    token_table,
+    trimmed,
+    word,
+)
+from stream_dm.jit import inline, kernel
+
+MAX_DEPTH = 64
+
+NOT_OBJECT, NOT_LIST, BROKEN, CUT_SHORT, BAD_STRING, TRAILING, TOO_DEEP = range(FAULT, FAULT + 7)
+REASONS = {
+    NOT_OBJECT: "is not a JSON object",
+    NOT_LIST: "is not a JSON list such as [1, 2]",
+    BROKEN: "is not valid JSON. Look for a missing or stray comma, colon, bracket or double quote",
+    CUT_SHORT: "is not valid JSON: it ends too early",
+    BAD_STRING: "is not valid JSON: a string holds a raw control character or an unknown escape",
+    TRAILING: "is not valid JSON: more text follows its closing bracket",
+    TOO_DEEP: f"is nested more than {MAX_DEPTH} levels deep, which is the limit",
+}
+
+_NULL = word("null")
+# NaN and Infinity are not JSON, but Python and Jackson write them.
+_WORDS = (_NULL, *map(word, ("true", "false", "nan", "infinity")))
+_ENDS_PLAIN_TEXT = np.array([char < SPACE or char in (QUOTE, BACKSLASH) for char in range(256)])
+
+
+class Names(NamedTuple):
+    """The fields to find: row 0 of `spellings` has them as declared, row 1 in lower and row 2 in upper case."""
+
+    spellings: Array
+    bounds: Array
+
+
+def names_of(names: Sequence[str]) -> Names:
+    def recased(char: str, changed: str) -> str:
+        return changed if len(changed.encode()) == len(char.encode()) else char
+
+    text = "".join(names)
+    lower, upper = ("".join(recased(char, case(char)) for char in text) for case in (str.lower, str.upper))
+    spellings = np.array([list(spelling.encode()) for spelling in (text, lower, upper)], np.uint8)
+    return Names(spellings, np.cumsum([0, *(len(name.encode()) for name in names)], dtype=np.int64))
+
+
+def find_fields(objects: Tokens, names: Names) -> tuple[list[Tokens], Array]:
+    """The tokens of each named field, and a code for each object."""
+    count = len(objects.kinds)
+    starts, ends, kinds = token_table(len(names.bounds) - 1, count)
+    codes = np.empty(count, np.uint8)
+    key = np.empty(6 * names.spellings.shape[1], np.uint8)
+    _scan_objects(objects, names, key, starts, ends, kinds, codes)
+    return [Tokens(objects.data, *column) for column in zip(starts, ends, kinds, strict=True)], codes
+
+
+def find_items(lists: Tokens) -> tuple[Tokens, Array, Array]:
+    """The items of all the lists, the offsets at which each list's begin, and a code for each list."""
+    # An item takes two bytes at the least; pages that are never written cost nothing.
+    room = int((lists.ends - lists.starts).sum()) // 2 + 1
+    starts, ends, kinds = np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room, np.uint8)
+    offsets, codes = np.zeros(len(lists.kinds) + 1, np.int32), np.empty(len(lists.kinds), np.uint8)
+    _scan_lists(lists, Tokens(lists.data, starts, ends, kinds), offsets, codes)
+    used = offsets[-1]
+    return Tokens(lists.data, starts[:used], ends[:used], kinds[:used]), offsets, codes
+
+
+@inline
+def _broken(position: int, end: int) -> int:
+    return -CUT_SHORT if position >= end else -BROKEN
+
+
+@kernel
+def _rest_of_string(data: Array, position: int, end: int) -> int:
+    while position < end:
+        char = byte(data, position)
+        if char == QUOTE:
+            return position + 1
+        if char == BACKSLASH:
+            escape = peek(data, position + 1, end)
+            if UNESCAPED[escape] == 0 and (escape != LETTER_U or hex_code(data, position + 2, end) < 0):
+                return -BAD_STRING
+            position += 1
+        elif char < SPACE:
+            return -BAD_STRING
+        position += 1
+    return -CUT_SHORT
+
+
+@inline
+def _string(data: Array, position: int, end: int) -> tuple[int, int]:
+    position += 1
+    while position < end and not _ENDS_PLAIN_TEXT[np.uint64(byte(data, position))]:
+        position += 1
+    if peek(data, position, end) == QUOTE:
+        return position + 1, STRING
+    return _rest_of_string(data, position, end), ESCAPED
+
+
+@inline
+def _digits(data: Array, position: int, end: int) -> int:
+    first = position
+    while position < end and is_digit(byte(data, position)):
+        position += 1
+    return position if position > first else _broken(position, end)
+
+
+@kernel
+def _literal(data: Array, position: int, end: int) -> tuple[int, int]:
+    first = position
+    while 97 <= peek(data, position, end) | 32 <= 122:
+        position += 1
+    spelling = folded(data, first, position)
+    for known in _WORDS:
+        if spelling == known:
+            return position, NULL if spelling == _NULL else BARE
+    return _broken(position, end), BARE
+
+
+@inline
+def _scalar(data: Array, position: int, end: int) -> tuple[int, int]:
+    char = peek(data, position, end)
+    if char == QUOTE:
+        return _string(data, position, end)
+    if char == MINUS:
+        position += 1
+        char = peek(data, position, end)
+        if char != 73 and not is_digit(char):  # only Infinity takes a sign
+            return _broken(position, end), BARE
+    if not is_digit(char):
+        return _literal(data, position, end)
+    position = position + 1 if char == ZERO else _digits(data, position, end)
+    if peek(data, position, end) == POINT:
+        position = _digits(data, position + 1, end)
+    if position > 0 and peek(data, position, end) | 32 == 101:
+        sign = peek(data, position + 1, end)
+        position = _digits(data, position + (2 if sign == PLUS or sign == MINUS else 1), end)  # noqa: SIM109
+    return position, BARE
+
+
+@inline
+def _colon(data: Array, position: int, end: int) -> int:
+    position = skip_spaces(data, position, end)
+    if peek(data, position, end) != COLON:
+        return _broken(position, end)
+    return skip_spaces(data, position + 1, end)
+
+
+@kernel
+def _container(data: Array, position: int, end: int) -> int:
+    """Passes an object or list inside a message."""
+    depth = 0
+    in_object = 0  # a bit for each open bracket, the innermost lowest
+    while True:
+        if in_object & 1:
+            if peek(data, position, end) != QUOTE:
+                return _broken(position, end)
+            position = _rest_of_string(data, position + 1, end)
+            if position >= 0:
+                position = _colon(data, position, end)
+            if position < 0:
+                return position
+        char = peek(data, position, end)
+        if char | 32 == OPEN_OBJECT:  # either bracket
+            depth += 1
+            if depth >= MAX_DEPTH:
+                return -TOO_DEEP
+            in_object = in_object << 1 | (1 if char == OPEN_OBJECT else 0)
+            position = skip_spaces(data, position + 1, end)
+            if peek(data, position, end) != char + 2:
+                continue
+        else:
+            position = _scalar(data, position, end)[0]
+            if position < 0:
+                return position
+        while True:
+            position = skip_spaces(data, position, end)
+            char = peek(data, position, end)
+            if char == COMMA:
+                break
+            if char != (CLOSE_OBJECT if in_object & 1 else CLOSE_LIST):
+                return _broken(position, end)
+            position, depth, in_object = position + 1, depth - 1, in_object >> 1
+            if depth == 0:
+                return position
+        position = skip_spaces(data, position + 1, end)
+
+
+@inline
+def _value(data: Array, position: int, end: int) -> tuple[int, int]:
+    if peek(data, position, end) | 32 == OPEN_OBJECT:
+        return _container(data, position, end), BARE
+    return _scalar(data, position, end)
+
+
+@inline
+def _spells(text: Array, start: int, end: int, names: Names, field: int, one: int, other: int) -> bool:
+    first = names.bounds[field]
+    if end - start != names.bounds[field + 1] - first:
+        return False
+    for index in range(end - start):
+        char, at = byte(text, start + index), np.uint64(first + index)
+        if char != names.spellings[one, at] and char != names.spellings[other, at]:
+            return False
+    return True
+
+
+@inline
+def _field(text: Array, start: int, end: int, names: Names, expected: int) -> int:
+    """Which field a key names, or -1. Keys mostly come in the declared order, so the search starts there."""
+    count = len(names.bounds) - 1
+    for tried in range(expected, expected + count):
+        field = tried if tried < count else tried - count
+        if _spells(text, start, end, names, field, 1, 2):
+            return field
+    return -1
+
+
+@inline
+def _finish(data: Array, position: int, end: int, bracket: int) -> int:
+    if position < 0:
+        return -position
+    if peek(data, position, end) != bracket:
+        return -_broken(position, end)
+    return GOOD if position + 1 == end else TRAILING
+
+
+@kernel
+def _scan_objects(
+    objects: Tokens, names: Names, key: Array, starts: Array, ends: Array, kinds: Array, codes: Array
+) -> None:
+    data = objects.data
+    for row in range(len(codes)):
+        position, end = trimmed(objects, row)
+        if position >= 0:
+            position = skip_spaces(data, skip_mark(data, position, end), end)
+        if position == end or peek(data, position, end) != OPEN_OBJECT:
+            codes[row] = EMPTY if position == end or folded(data, position, end) == _NULL else NOT_OBJECT
+            continue
+        position = skip_spaces(data, position + 1, end)
+        expected = 0
+        more = peek(data, position, end) != CLOSE_OBJECT
+        while more:
+            if peek(data, position, end) != QUOTE:
+                position = _broken(position, end)
+                break
+            key_start = position + 1
+            position, kind = _string(data, position, end)
+            if position < 0:
+                break
+            key_end, field = position - 1, -1
+            if kind == STRING:
+                field = _field(data, key_start, key_end, names, expected)
+            elif key_end - key_start <= len(key):
+                field = _field(key, 0, unescape(data, key_start, key_end, key, 0), names, expected)
+            start = position = _colon(data, position, end)
+            if position >= 0:
+                position, kind = _value(data, position, end)
+            if position < 0:
+                break
+            # Of keys that differ only in case, the one spelled as declared wins.
+            if field >= 0 and (
+                kinds[field, row] == ABSENT or _spells(data, key_start, key_end, names, field, 0, 0)
+            ):
+                quotes = 1 if kind >= STRING else 0
+                starts[field, row], ends[field, row] = start + quotes, position - quotes
+                kinds[field, row] = kind
+                expected = field + 1
+            position = skip_spaces(data, position, end)
+            more = peek(data, position, end) == COMMA
+            if more:
+                position = skip_spaces(data, position + 1, end)
+        codes[row] = _finish(data, position, end, CLOSE_OBJECT)
+
+
+@kernel
+def _scan_lists(lists: Tokens, items: Tokens, offsets: Array, codes: Array) -> None:
+    data = lists.data
+    count = 0
+    for row in range(len(codes)):
+        position, end = trimmed(lists, row)
+        if position < 0 or peek(data, position, end) != OPEN_LIST:
+            codes[row] = EMPTY if position < 0 else NOT_LIST
+        else:
+            position = skip_spaces(data, position + 1, end)
+            more = peek(data, position, end) != CLOSE_LIST
+            while more:
+                start = position
+                position, kind = _value(data, position, end)
+                if position < 0:
+                    break
+                quotes = 1 if kind >= STRING else 0
+                items.starts[count], items.ends[count] = start + quotes, position - quotes
+                items.kinds[count] = kind
+                count += 1
+                position = skip_spaces(data, position, end)
+                more = peek(data, position, end) == COMMA
+                if more:
+                    position = skip_spaces(data, position + 1, end)
+            codes[row] = _finish(data, position, end, CLOSE_LIST)
+        offsets[row + 1] = count

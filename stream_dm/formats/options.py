@@ -1,0 +1,63 @@
+"""The stream options that say how bytes are read."""
+
+import zoneinfo
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+
+from stream_dm.options import Options
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
+_UNIT_NAMES = {"second": "s", "millisecond": "ms", "microsecond": "us", "nanosecond": "ns"}
+
+
+def _delimiter(text: str) -> str:
+    text = _DELIMITER_NAMES.get(text.lower(), text)
+    if len(text.encode()) != 1 or text in '"\r\n':
+        raise ValueError("expected one ASCII character, such as ',', ';', '|' or 'tab'")
+    return text
+
+
+def _unit(value: object) -> object:
+    name = str(value).lower()
+    return _UNIT_NAMES.get(name.removesuffix("s"), name)
+
+
+LOWER_CASE = BeforeValidator(lambda value: str(value).lower())
+Delimiter = Annotated[str, AfterValidator(_delimiter)]
+Format = Annotated[Literal["json", "csv", "tsv", "text", "parquet"], LOWER_CASE]
+
+
+class FormatOptions(Options):
+    format: Format | None = None
+    timezone: str | None = None
+    """The zone of timestamps that carry no offset; UTC if unset."""
+    timestamp_unit: Annotated[Literal["s", "ms", "us", "ns"], BeforeValidator(_unit)] | None = None
+    timestamp_format: str | None = Field(None, min_length=1)
+    delimiter: Delimiter | None = None
+    decimal: Literal[".", ","] | None = None
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            zoneinfo.ZoneInfo(name)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("expected a time zone name such as 'Europe/Berlin' or 'UTC'") from None
+        return name
+
+    @field_validator("timestamp_format")
+    @classmethod
+    def _valid_pattern(cls, pattern: str) -> str:
+        import duckdb
+
+        from stream_dm.duck import connect, quote_text
+
+        example = "expected a strptime pattern such as '%d/%m/%Y %H:%M:%S'"
+        if "%" not in pattern:
+            raise ValueError(example)
+        try:
+            connect().execute(f"SELECT try_strptime('', {quote_text(pattern)})")
+        except duckdb.Error:
+            raise ValueError(example) from None
+        return pattern
