@@ -1,5 +1,11 @@
 """Miners of frequent itemsets, rules and sequences."""
 
 from stream_dm.models.base import Algorithm
+from stream_dm.models.patterns.algorithms import association_rules, frequent_itemsets, sequential_patterns
+from stream_dm.models.patterns.parameters import AssociationRules, FrequentItemsets, SequentialPatterns
 
-ALGORITHMS: tuple[Algorithm, ...] = ()
+ALGORITHMS: tuple[Algorithm, ...] = (
+    Algorithm("frequent_itemsets", FrequentItemsets, frequent_itemsets, makes_rows=True),
+    Algorithm("association_rules", AssociationRules, association_rules, makes_rows=True),
+    Algorithm("sequential_patterns", SequentialPatterns, sequential_patterns, makes_rows=True),
+)

@@ -1,0 +1,117 @@
+"""Counts itemsets with a bitmap of baskets for each frequent item."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.patterns.baskets import ITEMS
+from stream_dm.models.patterns.counting import (
+    MINUS_ROWS,
+    PLUS_ROWS,
+    RANKS,
+    READY,
+    UNBUILT,
+    Tally,
+    add_basket,
+    clear_totals,
+    count_extensions,
+    items_in,
+    side,
+)
+
+U = np.uint64
+# The search refuses longer itemsets, as their subsets alone are too many.
+_LEVELS = 24
+
+
+class Bitmaps(NamedTuple):
+    """`work` holds a bitmap for each rank, where each basket starts, and a level for each item of the path.
+
+    A level is the bitmap of the path so far without its empty words: their number, the number of baskets, and
+    (position, word) pairs. The baskets that leave have the first words to themselves.
+    """
+
+    span: Array
+    work: Array
+
+
+@inline
+def _ones(bits: int) -> int:
+    word = U(bits)  # compiles to one instruction
+    word = word - ((word >> U(1)) & U(0x5555555555555555))
+    word = (word & U(0x3333333333333333)) + ((word >> U(2)) & U(0x3333333333333333))
+    word = (word + (word >> U(4))) & U(0x0F0F0F0F0F0F0F0F)
+    return np.int64((word * U(0x0101010101010101)) >> U(56))  # type: ignore[return-value]
+
+
+@kernel
+def _build(span: Array, work: Array, data: Array, rank: Array, words: int, starts: int) -> None:
+    for at in range(starts):
+        work[at] = 0
+    basket = 0
+    for weight in (-1, 1):
+        record, end = side(span, weight)
+        while record < end:
+            work[starts + basket] = record
+            word, bit = basket >> 6, np.int64(1) << (basket & 63)
+            following = record + data[record]
+            for at in range(record + ITEMS, following):
+                work[U(rank[U(data[U(at)])] * words + word)] |= bit
+            record = following
+            basket += 1
+        basket = (basket + 63) & ~63
+
+
+@inline
+def _narrow(work: Array, parent: int, level: int, column: int, words: int) -> None:
+    """Fills a level with its parent's baskets that are in a column. Without a parent, with the column."""
+    filled, baskets = 0, 0
+    for i in range(work[parent] if parent else words):
+        position = work[U(parent + 2 + 2 * i)] if parent else i
+        word = work[U(column + position)] & (work[U(parent + 3 + 2 * i)] if parent else -1)
+        work[U(level + 2 + 2 * filled)], work[U(level + 3 + 2 * filled)] = position, word
+        filled += word != 0
+        baskets += _ones(word)
+    work[level], work[level + 1] = filled, baskets
+
+
+@count_extensions.of(Bitmaps)
+def _count(counter: Bitmaps, data: Array, tally: Tally, depth: int, wanted: int) -> int:
+    span, work = counter
+    leaving = (span[MINUS_ROWS] + 63) >> 6
+    words = leaving + ((span[PLUS_ROWS] + 63) >> 6)
+    starts = (tally.counters[RANKS] + 1) * words
+    levels, stride = starts + 64 * words + 1, 2 + 2 * words
+    if span[READY] == UNBUILT:
+        if levels + _LEVELS * stride > len(work):
+            return int(levels + _LEVELS * stride)
+        _build(span, work, data, tally.rank, words, starts)
+        span[READY] = 0
+    for ready in range(span[READY], depth + 1):
+        level = levels + ready * stride
+        _narrow(work, level - stride if ready else 0, level, tally.path[ready] * words, words)
+    span[READY] = depth + 1
+    level = levels + depth * stride
+    end = level + 2 + 2 * work[level]
+
+    # A rare prefix with many candidates is quicker to count by reading its baskets.
+    if wanted * work[level] * (span[MINUS_ROWS] + span[PLUS_ROWS]) > 2 * work[level + 1] * items_in(span):
+        clear_totals(tally, wanted)
+        for at in range(level + 2, end, 2):
+            position, word = work[at], U(work[at + 1])
+            while word:
+                record = work[starts + 64 * position + _ones(~word & (word - U(1)))]  # type: ignore[arg-type]
+                weight = -1 if position < leaving else 1
+                add_basket(data, record + ITEMS, record + data[record], weight, tally)
+                word &= word - U(1)
+        return 0
+    for i in range(wanted):
+        column, total = tally.wanted[i] * words, 0
+        for at in range(level + 2, end, 2):
+            position = work[U(at)]
+            ones = _ones(work[U(at + 1)] & work[U(column + position)])
+            total += -ones if position < leaving else ones
+        tally.totals[tally.wanted[i]] = total
+    return 0

@@ -1,0 +1,70 @@
+"""What the counters of itemsets and of sequences share.
+
+A counter looks at a span of a queue: some baskets that count as -1, because they leave, and some that count
+as +1. It builds its index only when a count is first asked of it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import Method, inline
+from stream_dm.models.patterns.baskets import ITEMS
+
+# A counter's `span`. READY is how many items of the path its index follows, or UNBUILT.
+MINUS_FROM, MINUS_TO, MINUS_ROWS, PLUS_FROM, PLUS_TO, PLUS_ROWS, READY = range(7)
+SPAN_WIDTH = 7
+UNBUILT = -1
+
+count_extensions = Method("count_extensions")
+"""(counter, data, tally, depth, wanted) -> the words of `counter.work` that it lacks, or 0.
+
+Sets `tally.totals[rank]` for the first `wanted` ranks of `tally.wanted` to the count, in the span, of the pattern
+`tally.path[: depth + 1]` with that item added.
+"""
+
+
+class Tally(NamedTuple):
+    """Scratch space for counting. Ranks number the frequent items from 1 in the order of their values."""
+
+    rank: Array
+    """By item; 0 for one that is not frequent."""
+    totals: Array
+    stamps: Array
+    """The last basket that added to each total, so that a repeated item counts once."""
+    wanted: Array
+    path: Array
+    counters: Array
+
+
+STAMP, RANKS = range(2)
+
+
+@inline
+def add_basket(data: Array, start: int, end: int, weight: int, tally: Tally) -> None:
+    rank, totals, stamps = tally.rank, tally.totals, tally.stamps
+    tally.counters[STAMP] += 1
+    stamp = tally.counters[STAMP]
+    for at in range(start, end):
+        ranked = np.uint64(rank[np.uint64(data[np.uint64(at)])])
+        totals[ranked] += weight if stamps[ranked] != stamp else 0
+        stamps[ranked] = stamp
+
+
+@inline
+def clear_totals(tally: Tally, wanted: int) -> None:
+    for i in range(wanted):
+        tally.totals[tally.wanted[i]] = 0
+
+
+@inline
+def side(span: Array, weight: int) -> tuple[int, int]:
+    """Where the baskets of this weight start and end."""
+    return (span[MINUS_FROM], span[MINUS_TO]) if weight < 0 else (span[PLUS_FROM], span[PLUS_TO])
+
+
+@inline
+def items_in(span: Array) -> int:
+    words = span[MINUS_TO] - span[MINUS_FROM] + span[PLUS_TO] - span[PLUS_FROM]
+    return int(words - ITEMS * (span[MINUS_ROWS] + span[PLUS_ROWS]))

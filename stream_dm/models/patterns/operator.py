@@ -1,0 +1,114 @@
+"""The operator that every pattern miner runs as."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP, Array, flags, values
+from stream_dm.models.base import ModelInput
+from stream_dm.models.patterns.columns import Columns
+from stream_dm.models.patterns.miner import Miner
+from stream_dm.models.patterns.schedule import ROWS_SEEN, SLOT, TURN, WINDOW_END, Schedule
+from stream_dm.operators.base import Batch, Operator, Reject, TimeColumn, Times
+from stream_dm.state.base import State, nest, unnest
+from stream_dm.state.keys import KeyIndex
+
+
+class PatternOperator(Operator):
+    """Reports in order of time, then key, then pattern. A row's place is `window_end - 1`: a lag of -1.
+
+    The output's clock waits for a report that is owed but that only the end of input or a later row can bring.
+    """
+
+    def __init__(self, model: ModelInput, schedule: Schedule, miner: Miner, columns: Columns) -> None:
+        self._model, self._schedule, self._miner, self._columns = model, schedule, miner, columns
+        self._time = model.time or TimeColumn(None)
+        keys = [model.schema.field(name) for name in model.keys]
+        self._keys = KeyIndex([key.type for key in keys])
+        self.schema = pa.schema(
+            [*keys, ("rows_seen", pa.int64()), ("window_end", TIMESTAMP), *columns.fields]
+        )
+        # Rows are scheduled by their time column, but a window's result by its place, inside the window it sums up.
+        self._delay = max(self._time.lag, 0)
+        self._place_to_column = -min(self._time.lag, 0)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        times = batch.times.shifted(-self._delay)
+        places = batch.places - self._delay
+        own_times = self._own_times(batch, places)
+        slots = self._learn(batch, own_times)
+        if self._schedule.windows.size_time:
+            missed = np.flatnonzero(self._schedule.missed(places, own_times) & (slots >= 0))
+            if len(missed):
+                reject(batch.take(missed), "late", "A window that holds this row's time was already mined.")
+        tasks = self._schedule.tasks(slots, self._keys.size, places, own_times, times)
+        if len(tasks) == 0:
+            return Batch.empty(self.schema, self._output_times(times))
+        return Batch.derived(*self._report(self._in_key_order(tasks)), self._output_times(times))
+
+    def snapshot(self) -> State:
+        state = nest("keys", self._keys.snapshot()) | nest("schedule", self._schedule.snapshot())
+        return state | nest("miner", self._miner.snapshot())
+
+    def restore(self, state: State) -> None:
+        self._keys.restore(unnest("keys", state))
+        self._schedule.restore(unnest("schedule", state))
+        self._miner.restore(unnest("miner", state))
+
+    def state_bytes(self) -> int:
+        return self._keys.state_bytes() + self._schedule.state_bytes() + self._miner.state_bytes()
+
+    def _own_times(self, batch: Batch, places: Array) -> Array:
+        """Each row's place, or the one that it would have had if it were not late."""
+        if self._time.name is None or not self._schedule.windows.size_time:
+            return places
+        column = values(batch.rows.column(self._time.name), np.int64)
+        own_times: Array = np.minimum(column - self._place_to_column, places)
+        return own_times
+
+    def _learn(self, batch: Batch, own_times: Array) -> Array:
+        """Queues the baskets, and returns each row's slot, or -1 for one that is not learned."""
+        model, rows = self._model, batch.rows
+        slots = np.full(len(batch), -1, np.int32)
+        learned: Array | slice = slice(None)
+        if model.learn_where is not None:
+            learned = flags(rows.column(model.learn_where))
+            rows = rows.filter(pa.array(learned))
+        if rows.num_rows:
+            slots[learned] = self._keys.slots([rows.column(name) for name in model.keys], rows.num_rows)
+            baskets = rows.column(model.features[0].column)
+            self._miner.add(slots[learned], self._keys.size, own_times[learned], baskets)
+        return slots
+
+    def _in_key_order(self, tasks: Array) -> Array:
+        if not self._model.keys:
+            return tasks
+        by_key = self._keys.order(tasks[:, SLOT])
+        ordered: Array = tasks[by_key[np.argsort(tasks[by_key, TURN], kind="stable")]]
+        return ordered
+
+    def _report(self, tasks: Array) -> tuple[pa.RecordBatch, Array]:
+        found = self._miner.run(tasks)
+        repeats = found.lists_per_task // self._columns.lists_per_row
+        keys = self._keys.keys(tasks[:, SLOT]) if self._model.keys else []
+        ends = np.repeat(tasks[:, WINDOW_END] + self._to_window_end, repeats)
+        columns = [
+            *(key.take(np.repeat(np.arange(len(tasks)), repeats)) for key in keys),
+            np.repeat(tasks[:, ROWS_SEEN], repeats),
+            ends,
+            *self._columns.make(found, np.repeat(found.window_rows, repeats)),
+        ]
+        return pa.record_batch(columns, schema=self.schema), ends - 1
+
+    @property
+    def _to_window_end(self) -> int:
+        """With a slide of rows, `window_end` shows the time column of the last row."""
+        return 0 if self._schedule.windows.slide_time else self._place_to_column
+
+    def _output_times(self, times: Times) -> Times:
+        owed = self._schedule.earliest_report()
+        if owed is not None and owed < times.clock and not times.ended:
+            times = Times(owed, times.now if times.now > times.clock else owed, times.alarm)
+        return times if self._schedule.windows.slide_time else times.shifted(self._to_window_end - 1)

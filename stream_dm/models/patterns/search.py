@@ -1,0 +1,234 @@
+"""Grows a key's next tree from its last one.
+
+A candidate that the last tree counted takes that count plus its count in the change: the baskets that enter less
+those that leave. Only the candidates of patterns that have just become frequent are counted in the whole window.
+Without a last tree all are, and this is a plain depth-first search.
+
+In lossy counting (Manku and Motwani, 2002) the window is the baskets since the last tree was stored. Each count
+adds the last tree's or, for a pattern that it lacks, the most that such a pattern can have had.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.patterns.arena import copy_words
+from stream_dm.models.patterns.baskets import ITEMS
+from stream_dm.models.patterns.counting import RANKS, READY, STAMP, Tally, count_extensions, side
+from stream_dm.models.patterns.items import Spellings, sort_items
+from stream_dm.models.patterns.parameters import MAX_LENGTH
+from stream_dm.models.patterns.tree import (
+    BORDER,
+    CHILDREN,
+    COUNT,
+    ITEM,
+    MISSED,
+    NOTE,
+    border,
+    cell,
+    member,
+    root,
+)
+
+MAX_PATTERNS = 5_000_000
+# A longer itemset has more subsets than that.
+_LONGEST_ITEMSET = MAX_PATTERNS.bit_length() - 1
+
+# Why a kernel stopped. Each comes with a number: the room that it lacks, or else the size of its result.
+DONE, TOO_MANY, TREE_FULL, CHANGE_FULL, WINDOW_FULL, ARENA_FULL, OUTPUT_FULL = range(7)
+EXACT = -1
+_FAMILY, _OLD_FAMILY, _NEXT = range(3)
+
+
+class Goal(NamedTuple):
+    threshold: int
+    unseen: int
+    """The most that a pattern which the last tree lacks can have had; EXACT when not counting lossily."""
+    max_length: int
+    ordered: bool
+    """Sequences, not sets."""
+    border_words: int
+    """The room for borders. A family whose border does not fit is counted again on the next slide."""
+
+
+class Scratch(NamedTuple):
+    """All but `stack` have a place for every item. `frequency` and `former` are all zeros between uses."""
+
+    tally: Tally
+    frequency: Array
+    former: Array
+    items: Array
+    counts: Array
+    stack: Array
+
+    @staticmethod
+    def sized(items: int) -> "Scratch":
+        rank, totals, stamps, wanted, *others = (np.zeros(items + 1, np.int64) for _ in range(8))
+        path, counters = np.zeros(MAX_LENGTH + 2, np.int64), np.zeros(2, np.int64)
+        tally = Tally(rank, totals, stamps, wanted, path, counters)
+        frequency, former, listed, counts = others
+        return Scratch(tally, frequency, former, listed, counts, np.zeros((MAX_LENGTH + 2, 3), np.int64))
+
+
+@inline
+def _add_family(tree: Array, top: int, old: Array, was: int, scratch: Scratch, size: int, goal: Goal) -> int:
+    """Writes those of the listed items that are frequent, each noting its index in the old family `was`."""
+    former, members = scratch.former, 0
+    for index in range(old[was] if was else 0):
+        former[old[member(was, index) + ITEM]] = index + 1
+    for i in range(size):
+        count, missed = scratch.counts[i], 0
+        if goal.unseen != EXACT:
+            index = former[scratch.items[i]] - 1
+            count += old[member(was, index) + COUNT] if index >= 0 else goal.unseen
+            missed = old[member(was, index) + MISSED] if index >= 0 else goal.unseen
+        if count >= goal.threshold:
+            at, item = member(top, members), scratch.items[i]
+            tree[at + ITEM], tree[at + COUNT], tree[at + MISSED] = item, count, missed
+            tree[at + CHILDREN], tree[at + NOTE] = 0, former[item] - 1
+            members += 1
+    for index in range(old[was] if was else 0):
+        former[old[member(was, index) + ITEM]] = 0
+    tree[top], tree[top + BORDER] = members, 0
+    return members
+
+
+@kernel
+def _count_items(data: Array, span: Array, old: Array, scratch: Scratch, lossy: bool) -> int:
+    """Lists the items of the old tree and the span. The frequency of each is left one too high, as a mark."""
+    frequency, stamps, items, size = scratch.frequency, scratch.tally.stamps, scratch.items, 0
+    if len(old):
+        size = old[root(old)] if lossy else old[0]
+        for i in range(size):
+            items[i] = old[member(root(old), i) + ITEM] if lossy else old[1 + 2 * i]
+            frequency[items[i]] = 1 if lossy else 1 + old[2 + 2 * i]
+    stamp = scratch.tally.counters[STAMP]
+    for weight in (1, -1):
+        record, end = side(span, weight)
+        while record < end:
+            stamp += 1
+            for at in range(record + ITEMS, record + data[record]):
+                item = np.uint64(data[np.uint64(at)])
+                if frequency[item] == 0:
+                    frequency[item], items[size] = 1, item
+                    size += 1
+                frequency[item] += weight if stamps[item] != stamp else 0
+                stamps[item] = stamp
+            record += data[record]
+    scratch.tally.counters[STAMP] = stamp
+    return size
+
+
+@kernel
+def _plant(tree: Array, old: Array, scratch: Scratch, size: int, spellings: Spellings, goal: Goal) -> None:
+    """Writes the item counts and the root, and ranks the frequent items."""
+    frequency, items, counts = scratch.frequency, scratch.items, scratch.counts
+    tree[0] = 0
+    for i in range(size):
+        counts[i] = frequency[items[i]] - 1
+        if counts[i] and goal.unseen == EXACT:
+            tree[1 + 2 * tree[0]], tree[2 + 2 * tree[0]] = items[i], counts[i]
+            tree[0] += 1
+    # The first round finds the frequent items, and the second writes them in order.
+    for finding in (True, False):
+        found = _add_family(tree, root(tree), old, root(old) if len(old) else 0, scratch, size, goal)
+        if finding:
+            frequent = scratch.tally.wanted
+            for i in range(found):
+                frequent[i] = tree[member(root(tree), i) + ITEM]
+            sort_items(spellings, frequent, found)
+            for i in range(found):
+                counts[i] = frequency[frequent[i]] - 1
+            for i in range(size):
+                frequency[items[i]] = 0
+            copy_words(frequent, 0, items, 0, found)
+            size = found
+    for i in range(size):
+        scratch.tally.rank[items[i]] = i + 1
+    scratch.tally.counters[RANKS] = size
+
+
+@kernel
+def search(
+    tree: Array,
+    old: Array,
+    data: Array,
+    change: Any,
+    window: Any,
+    scratch: Scratch,
+    spellings: Spellings,
+    goal: Goal,
+) -> tuple[int, int]:
+    """Fills `tree`, and leaves its items ranked. `change` and `window` are counters over the queue in `data`."""
+    tally, stack, ordered = scratch.tally, scratch.stack, goal.ordered
+    lossy = goal.unseen != EXACT
+    size = _count_items(data, change.span if len(old) and not lossy else window.span, old, scratch, lossy)
+    if member(1 + 2 * size, size) > len(tree):
+        return TREE_FULL, member(1 + 2 * size, size)
+    _plant(tree, old, scratch, size, spellings, goal)
+
+    depth, top, patterns, room = 0, border(tree, root(tree)), tree[root(tree)], goal.border_words
+    stack[0, _FAMILY], stack[0, _OLD_FAMILY], stack[0, _NEXT] = root(tree), root(old) if len(old) else 0, 0
+    while depth >= 0:
+        family, was, row = stack[depth, _FAMILY], stack[depth, _OLD_FAMILY], stack[depth, _NEXT]
+        members = tree[family]
+        first = 0 if ordered else row + 1
+        if patterns > MAX_PATTERNS or depth >= (MAX_LENGTH if ordered else _LONGEST_ITEMSET):
+            return TOO_MANY, 0
+        if max(row, first) >= members or depth + 1 == goal.max_length:
+            depth -= 1
+            continue
+        cells = members * members if ordered else members * (members - 1) // 2
+        if row == 0 and cells <= room:
+            tree[family + BORDER] = cells
+            top += cells
+            room -= cells
+        if member(top, members) > len(tree):
+            return TREE_FULL, member(top, members)
+        stack[depth, _NEXT] += 1
+        prefix = member(family, row)
+        old_row = tree[prefix + NOTE]
+        tally.path[depth] = tally.rank[tree[prefix + ITEM]]
+        change.span[READY], window.span[READY] = (
+            min(change.span[READY], depth),
+            min(window.span[READY], depth),
+        )
+
+        counted = old_row >= 0 and old[was + BORDER] > 0
+        for known in (True, False):
+            wanted = 0
+            for column in range(first, members):
+                at = member(family, column)
+                if (counted and tree[at + NOTE] >= 0) == known:
+                    tally.wanted[wanted] = tally.rank[tree[at + ITEM]]
+                    wanted += 1
+            if wanted == 0:
+                continue
+            lacking = count_extensions(change if known else window, data, tally, depth, wanted)
+            if lacking:
+                return CHANGE_FULL if known else WINDOW_FULL, lacking
+            old_cells = border(old, was) + cell(old[was], old_row, 0, ordered) if known else 0
+            for column in range(first, members):
+                at = member(family, column)
+                if (counted and tree[at + NOTE] >= 0) == known:
+                    count = tally.totals[tally.rank[tree[at + ITEM]]]
+                    scratch.items[column - first] = tree[at + ITEM]
+                    scratch.counts[column - first] = count + (
+                        old[old_cells + tree[at + NOTE]] if known else 0
+                    )
+            if wanted == members - first:
+                break
+        if tree[family + BORDER]:
+            at = border(tree, family) + cell(members, row, first, ordered)
+            copy_words(scratch.counts, 0, tree, at, members - first)
+
+        old_children = old[member(was, old_row) + CHILDREN] if old_row >= 0 else 0
+        if _add_family(tree, top, old, old_children, scratch, members - first, goal):
+            depth += 1
+            stack[depth, _FAMILY], stack[depth, _OLD_FAMILY], stack[depth, _NEXT] = top, old_children, 0
+            tree[prefix + CHILDREN] = top
+            patterns += tree[top]
+            top = border(tree, top)
+    return DONE, top

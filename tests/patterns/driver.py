@@ -1,0 +1,86 @@
+"""Feeds rows to a pattern miner."""
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP
+from stream_dm.models.base import Feature, ModelInput
+from stream_dm.models.patterns import ALGORITHMS
+from stream_dm.operators.base import BEGINNING, END, Batch, TimeColumn, Times
+
+ENDED = Times(END, END, END)
+
+
+def rows_of(baskets, times=None, item_type=None, **columns):
+    items = pa.array(baskets, item_type and pa.list_(item_type))
+    times = range(len(baskets)) if times is None else times
+    return pa.record_batch({"items": items, "ts": pa.array(times, TIMESTAMP), **columns})
+
+
+class Driver:
+    """Runs a miner over columns named items, ts and perhaps key and learn, and checks what it promises of time."""
+
+    def __init__(self, algorithm, schema, lag=0, **parameters):
+        self._algorithm = next(known for known in ALGORITHMS if known.name == algorithm)
+        self._parameters = self._algorithm.parameters.parse(parameters)
+        self._model = ModelInput(
+            schema,
+            (Feature("items", "items"),),
+            keys=("key",) if "key" in schema.names else (),
+            learn_where="learn" if "learn" in schema.names else None,
+            time=TimeColumn("ts", lag),
+        )
+        self.operator = self._algorithm.build(self._parameters, self._model)
+        self.late = []
+        self.times = Times()
+        self._last_place = BEGINNING
+
+    def places(self, rows):
+        """A row that is out of order is late."""
+        return np.maximum.accumulate(rows["ts"].cast(pa.int64()).to_numpy()) + self._model.time.lag
+
+    def step(self, rows, times, places=None):
+        places = self.places(rows) if places is None else places
+        out = self.operator.step([Batch.derived(rows, places, times)], self._reject)
+        assert out.rows.schema == self.operator.schema
+        out.rows.validate(full=True)
+        assert (out.places == out.rows["window_end"].cast(pa.int64()).to_numpy() - 1).all()
+        assert (np.diff(out.places) >= 0).all()
+        assert out.times.now >= out.times.clock >= self.times.clock
+        assert out.times.ended == times.ended
+        if len(out):
+            assert out.places[0] >= self.times.clock
+            assert out.places[0] > self._last_place
+            self._last_place = out.places[-1]
+        self.times = out.times
+        return out.rows.set_column(
+            out.rows.schema.get_field_index("window_end"), "window_end", pa.array(out.places + 1)
+        )
+
+    def restart(self):
+        state = self.operator.snapshot()
+        self.operator = self._algorithm.build(self._parameters, self._model)
+        self.operator.restore(state)
+
+    def run(self, rows, step_rows=10**9, restart=False):
+        places, start, parts = self.places(rows), 0, []
+        while start < len(rows):
+            end = int(np.searchsorted(places, places[min(start + step_rows, len(rows)) - 1], "right"))
+            clock = int(places[end] if end < len(rows) else places[-1] + 1)
+            parts.append(self.step(rows[start:end], Times(clock, clock, clock), places[start:end]))
+            start = end
+            if restart:
+                self.restart()
+        return pa.Table.from_batches([*parts, self.step(rows[:0], ENDED)])
+
+    def _reject(self, batch, reason, detail):
+        assert reason == "late"
+        self.late += batch.rows["ts"].cast(pa.int64()).to_pylist()
+
+
+def mine(algorithm, rows, step_rows=10**9, restart=False, **parameters):
+    return tuples(Driver(algorithm, rows.schema, **parameters).run(rows, step_rows, restart))
+
+
+def tuples(table):
+    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
