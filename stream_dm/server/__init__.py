@@ -1,1 +1,5 @@
-"""What a running engine serves over HTTP."""
+"""The engine's HTTP endpoints."""
+
+from stream_dm.server.listener import serve
+
+__all__ = ["serve"]

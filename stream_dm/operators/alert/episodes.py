@@ -11,7 +11,7 @@ from stream_dm.operators.alert import timers
 from stream_dm.operators.alert.latest_rows import LatestRows
 from stream_dm.operators.alert.options import AlertOptions
 from stream_dm.operators.alert.recency import STATUS, UNLISTED, RecentKeys
-from stream_dm.state.arrays import read_only
+from stream_dm.operators.base import Batch
 from stream_dm.state.base import State, nest, unnest
 
 
@@ -39,15 +39,16 @@ class Episodes:
         self._rows_seen = 0
         self.firing = 0
 
-    def advance(self, rows: pa.RecordBatch, places: Array, until: int) -> Changes | None:
-        """Takes the rows, and the timers before and between them and up to `until`."""
+    def advance(self, batch: Batch) -> Changes | None:
+        """Takes the rows, and the timers that are due before, between and after them."""
+        rows, (places, until) = batch.rows, self._keys.timeline(batch)
         entries = self._keys.entries([rows.column(key) for key in self._key_names], len(places))
         # Pages that are not written cost nothing, so there is room for the most that can happen.
         events = np.empty((2 * (len(places) + len(self._keys)), 4), np.int64)
         count, change = self._watch(
             self._keys.table,
             entries,
-            read_only(places),
+            places,
             self._rows_seen,
             until,
             self._silence,
@@ -88,7 +89,7 @@ class Episodes:
         return self._keys.state_bytes() + self._latest.state_bytes()
 
     def _as_edited(self, saved: pa.RecordBatch, entries: Array) -> pa.RecordBatch:
-        """Saved rows under today's columns. One that is new or has changed type is NULL until the next row."""
+        """Saved rows under today's columns. A new or retyped one is NULL until the key's next row."""
         if saved.schema == self._schema:
             return saved
         known = {field.name.lower(): saved.column(field.name) for field in saved.schema}

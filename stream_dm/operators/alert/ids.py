@@ -15,7 +15,7 @@ _ODD_LOW, _ODD_HIGH = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD9
 
 
 class Ids:
-    """Hashes of the alert's name, the notification's columns, its place, and how many came before at that place.
+    """Hashes of the alert's name, a notification's columns, its place, and its rank at that place.
 
     The last two tell equal rows apart, and the columns tell apart runs that read different input.
     """

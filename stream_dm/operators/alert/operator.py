@@ -10,10 +10,10 @@ from stream_dm.errors import UsageError
 from stream_dm.operators.alert.episodes import Changes, Episodes
 from stream_dm.operators.alert.ids import Ids
 from stream_dm.operators.alert.options import AlertOptions
-from stream_dm.operators.alert.recency import horizon
+from stream_dm.operators.alert.recency import FLUSH
 from stream_dm.operators.alert.summary import summary_query
 from stream_dm.operators.alert.timers import FIRED
-from stream_dm.operators.base import BEGINNING, END, Batch, Operator, Reject, Times
+from stream_dm.operators.base import BEGINNING, Batch, Operator, Reject, Times
 from stream_dm.options import OptionError
 from stream_dm.state.base import State, nest, unnest
 
@@ -63,21 +63,19 @@ class Alert(Operator):
         self._notified = 0
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        (batch,) = inputs
-        places = batch.places if self._timed else np.full(len(batch), BEGINNING)
-        if self._episodes is None:
-            if len(batch) == 0:
-                return Batch.empty(self.schema, batch.times)
-            changes = Changes(batch.rows, np.full(len(batch), FIRED), places)
-            return batch.with_rows(self._notifications(changes, places))
-
-        until = self._until(batch.times)
-        if (found := self._episodes.advance(batch.rows, places, until)) is None:
-            return Batch.empty(self.schema, batch.times)
+        batch, times = inputs[0], inputs[0].times
+        if not self._timed:
+            batch = Batch(batch.rows, np.full(len(batch), BEGINNING), batch.origins, Times())
+        if self._episodes:
+            found = self._episodes.advance(batch)
+        else:
+            found = Changes(batch.rows, np.full(len(batch), FIRED), batch.places) if len(batch) else None
+        if found is None:
+            return Batch.empty(self.schema, times)
         # A timer can run ahead of the clock, but a place cannot, and never falls.
-        ceiling = max(batch.times.clock, int(places[-1]) if len(places) else BEGINNING)
+        ceiling = batch.places.max(initial=times.clock)
         places = np.maximum.accumulate(np.maximum(np.minimum(found.times, ceiling), self._ids.position[0]))
-        return Batch.derived(self._notifications(found, places), places, batch.times)
+        return Batch.derived(self._notifications(found, places), places, times)
 
     def snapshot(self) -> State:
         episodes = self._episodes.snapshot() if self._episodes else {}
@@ -97,14 +95,11 @@ class Alert(Operator):
             {"firing": self._episodes.firing} if self._episodes else {}
         )
 
-    def _until(self, times: Times) -> int:
-        return horizon(times) if self._timed else BEGINNING
-
     def _notifications(self, changes: Changes, places: Array) -> pa.RecordBatch:
         count = len(places)
         self._notified += count
         kinds = pa.array(np.ascontiguousarray(changes.kinds))
-        timeless = (changes.times < BEGINNING // 2) | (changes.times > END // 2)
+        timeless = np.abs(changes.times) >= FLUSH
         columns = [
             *changes.rows.columns,
             pa.repeat(self._name, count),

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline
-from stream_dm.operators.base import BEGINNING, END, Times
-from stream_dm.state.arrays import grown
+from stream_dm.operators.base import BEGINNING, END, Batch
+from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
 
@@ -23,12 +23,16 @@ UNLISTED = 0
 # The first entries are the heads of two circular lists; a key's entry is its slot plus HEADS.
 RECENT, SILENT, HEADS = range(3)
 
+# Places and clocks from here on stand for the end of input, which is not a time.
+FLUSH = END // 4
+
 
 class RecentKeys:
     def __init__(self, types: Sequence[pa.DataType], own_columns: int = 0) -> None:
         self._index = KeyIndex(types)
         self.table: Array = np.zeros((HEADS, OWN + own_columns), np.int64)
         self.table[SILENT, [PREVIOUS, NEXT]] = SILENT
+        self._time = BEGINNING
 
     def __len__(self) -> int:
         return len(self._index)
@@ -38,6 +42,16 @@ class RecentKeys:
         slots = self._index.slots(columns, rows)
         self.table = grown(self.table, HEADS + self._index.size)
         return slots + HEADS
+
+    def timeline(self, batch: Batch) -> tuple[Array, int]:
+        """Each row's time, and the time before which timers are due. The end of input moves neither."""
+        places, (clock, alarm) = batch.places, (batch.times.clock, batch.times.alarm)
+        flushed = len(places) > 0 and places[-1] >= FLUSH
+        newest = places[places < FLUSH][-1:] if flushed else places[-1:]
+        self._time = max(self._time, *newest.tolist(), clock if clock < FLUSH else BEGINNING)
+        if flushed:
+            places = np.minimum(places, self._time)
+        return read_only(places), max(self._time, alarm if alarm < FLUSH else BEGINNING)
 
     def listed(self) -> Array:
         return np.flatnonzero(self.table[: HEADS + self._index.size, STATUS])
@@ -56,26 +70,20 @@ class RecentKeys:
         if not self._index.sparse:
             return None
         kept = np.concatenate([np.arange(HEADS), self._index.compact() + HEADS])
-        self.table = self.table[kept]
+        self.table = self.table.take(kept, axis=0)
         self.table[:, [PREVIOUS, NEXT]] = np.searchsorted(kept, self.table[:, [PREVIOUS, NEXT]])
-        self.table = np.ascontiguousarray(self.table)
         return kept
 
     def snapshot(self) -> State:
         table = self.table[: HEADS + self._index.size].copy()
-        return {"table": table, **nest("index", self._index.snapshot())}
+        return {"table": table, "time": np.array([self._time]), **nest("index", self._index.snapshot())}
 
     def restore(self, state: State) -> None:
         self._index.restore(unnest("index", state))
-        self.table = state["table"]
+        self.table, self._time = state["table"], int(state["time"][0])
 
     def state_bytes(self) -> int:
         return self._index.state_bytes() + self.table.nbytes
-
-
-def horizon(times: Times) -> int:
-    """Timers set before this time are due. The end of input is not a time, so it runs none by itself."""
-    return max((time for time in (times.clock, times.alarm) if time < END), default=BEGINNING)
 
 
 @inline

@@ -12,7 +12,7 @@ _PIECE = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 
 
 def summary_query(template: str, schema: pa.Schema) -> BatchQuery:
-    """A query whose one column is each row's summary. Values are put in as text and never read as a template."""
+    """A query for each row's summary. Values are put in as text, and never read as a template."""
     names = {name.lower(): name for name in schema.names}
     parts = ["''"]
     for piece in _PIECE.findall(template):

@@ -54,8 +54,9 @@ def watch_presence(
     count = change = 0
     for row in range(len(entries) + 1):
         time = places[row] if row < len(entries) else until
-        while (due := deadline(table, RECENT, silence)) < time:
+        while deadline(table, RECENT, silence) < time:
             entry = table[RECENT, NEXT]
+            due = table[entry, SEEN] + silence
             fired = table[entry, STATUS] == FIRING
             count = _record(events, count, table, entry, RESOLVED if fired else LAPSED, due)
             change -= fired

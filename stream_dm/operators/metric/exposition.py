@@ -1,7 +1,7 @@
 """Series in Prometheus's text format.
 
-prometheus-client would make Python objects for every sample while holding the GIL, which stalls the step loop.
-Here whole columns are formatted at once.
+prometheus-client would make Python objects for every sample while holding the GIL, which stalls the step
+loop. Here whole columns are formatted at once.
 """
 
 from collections.abc import Mapping, Sequence

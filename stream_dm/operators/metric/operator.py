@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from stream_dm.columns import Array, floats, present
 from stream_dm.errors import UsageError
-from stream_dm.operators.alert.recency import RecentKeys, horizon
-from stream_dm.operators.base import END, Batch, Operator, Reject
+from stream_dm.operators.alert.recency import RecentKeys
+from stream_dm.operators.base import Batch, Operator, Reject
 from stream_dm.operators.metric import exposition, series
 from stream_dm.operators.metric.options import MetricOptions
 from stream_dm.state.arrays import grown, read_only
@@ -59,13 +59,14 @@ class Metric(Operator):
             entries = self._keys.entries(labels, len(batch))
             self._cells = grown(self._cells, len(self._keys.table))
             dropped = np.empty(len(batch) + len(self._keys), np.int32)
-            rows = entries, read_only(np.minimum(batch.places, END)), values
+            places, until = self._keys.timeline(batch)
+            rows = entries, places, values
             count = series.update(
                 self._keys.table,
                 self._cells,
                 self._counts,
                 rows,
-                horizon(batch.times),
+                until,
                 self._settings,
                 dropped,
             )
@@ -129,7 +130,7 @@ class Metric(Operator):
             self._warn_at = 10 * overflow
             log.warning(
                 f"Metric {self._name} has reached max_series ({self._options.max_series:,}), and {overflow:,} "
-                "rows of further series were left out. Label it BY fewer values, or raise max_series."
+                "rows of further series were left out. Use fewer labels, or raise max_series."
             )
 
 

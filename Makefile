@@ -1,0 +1,40 @@
+# Every target first sets up what it needs in .venv. PYTHON picks the interpreter: 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+RUNNABLE = $(shell grep -l '^if __name__ == "__main__"' benchmarks/*.py)
+BENCHMARKS ?= $(basename $(notdir $(RUNNABLE)))
+
+.PHONY: demo test lint soak bench
+
+demo: .venv/.engine
+	$(BIN)/stream-dm demo fraud
+
+test: .venv/.dev
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: .venv/.dev
+	$(BIN)/pytest -m soak $(PYTEST_ARGS)
+
+bench: .venv/.dev
+	@failed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed=1; done; exit $$failed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# Modules are compiled to bytecode when first imported, which is far quicker than compiling them all.
+.venv/.engine: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing stream-dm into .venv"
+	$(INSTALL) --no-compile --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing stream-dm and its development tools into .venv"
+	$(INSTALL) --editable '.[dev]' hatchling
+	@touch $@ .venv/.engine

@@ -1,0 +1,46 @@
+"""How long a user waits, with kernels cached: for help, for `check`, and for a run's first row."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.harness import STREAM_DM, measure_command, print_table, run
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.sql"))
+REPEATS = 5
+
+
+def first_row(example: Path, folder: str) -> float:
+    start = time.perf_counter()
+    command = [STREAM_DM, "run", example]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        if not process.stdout.readline():
+            sys.exit(f"{example.name} printed no row.")
+        seconds = time.perf_counter() - start
+        process.kill()
+    return seconds
+
+
+def main() -> None:
+    waits = [("--help", [measure_command([STREAM_DM, "--help"])[0].wall for _ in range(REPEATS)], 1.5)]
+    with tempfile.TemporaryDirectory() as folder:
+        for example in EXAMPLES:
+            run([STREAM_DM, "run", example], cwd=Path(folder))
+            checks = [measure_command([STREAM_DM, "check", example])[0].wall for _ in range(REPEATS)]
+            waits.append((f"check {example.name}", checks, 1.5))
+            waits.append(
+                (f"first row of {example.name}", [first_row(example, folder) for _ in range(REPEATS)], 3)
+            )
+    rows = []
+    for name, seconds, goal in waits:
+        median = statistics.median(seconds)
+        rows.append((name, f"{median:.2f}", f"{goal:g} s, {'met' if median <= goal else 'missed'}"))
+    print_table(f"Start-up, median of {REPEATS}", ("Wait for", "Seconds", "Goal"), rows)
+
+
+if __name__ == "__main__":
+    main()

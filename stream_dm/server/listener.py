@@ -1,0 +1,80 @@
+"""Serves HTTP beside the step loop."""
+
+import os
+import re
+import selectors
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.runtime.monitor import Monitor
+
+if TYPE_CHECKING:
+    import uvicorn
+
+_ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\s]*)):)?(?P<port>[0-9]{1,5})")
+_SECONDS_TO_STOP = 2
+
+
+@contextmanager
+def serve(listen: str, monitor: Monitor) -> Iterator[str]:
+    """Serves on `host:port` until the block ends, and gives the address, with the port chosen for port 0."""
+    with _bind(listen) as listener:
+        host, port = listener.getsockname()[:2]
+        thread = _ServerThread(listener, monitor)
+        thread.start()
+        try:
+            yield f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        finally:
+            thread.stop()
+
+
+def _bind(listen: str) -> socket.socket:
+    address = _ADDRESS.fullmatch(listen)
+    if not address or int(address["port"]) > 65535:
+        raise UsageError(f"--listen takes HOST:PORT, such as 127.0.0.1:9464, not {listen}.")
+    host = address["ipv6"] or address["host"] or "127.0.0.1"
+    family = socket.AF_INET6 if address["ipv6"] else socket.AF_INET
+    try:
+        return socket.create_server((host, int(address["port"])), family=family)
+    except OSError as failure:
+        reason = os.strerror(failure.errno) if failure.errno and failure.errno > 0 else "Unknown host"
+        raise StreamDmError(
+            f"Cannot listen on {listen}: {reason}. Choose another address with --listen."
+        ) from None
+
+
+class _ServerThread(threading.Thread):
+    """Importing the web framework holds the GIL for a while, so that waits for the first client."""
+
+    def __init__(self, listener: socket.socket, monitor: Monitor) -> None:
+        super().__init__(name="http", daemon=True)
+        self._listener = listener
+        self._monitor = monitor
+        self._woken, self._waker = socket.socketpair()
+        self._stopping = False
+        self._server: uvicorn.Server | None = None
+
+    def run(self) -> None:
+        with self._woken, selectors.DefaultSelector() as selector:
+            selector.register(self._listener, selectors.EVENT_READ)
+            selector.register(self._woken, selectors.EVENT_READ)
+            selector.select()
+        if self._stopping:
+            return
+        from stream_dm.server.app import make_server
+
+        self._server = make_server(self._monitor)
+        if not self._stopping:
+            # The event loop closes the socket that it is given.
+            self._server.run([self._listener.dup()])
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._waker.close()
+        if self._server:
+            self._server.should_exit = True
+        self.join(_SECONDS_TO_STOP)

@@ -1,0 +1,111 @@
+"""A scrape: the engine's own series, then those of each CREATE METRIC."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.registry import Collector
+
+from stream_dm.operators.alert.recency import FLUSH
+from stream_dm.operators.metric.operator import ENGINE_PREFIX, Metric
+from stream_dm.options import SECOND
+from stream_dm.runtime.monitor import STEP_BUCKETS, Monitor
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Each series' name, the counter that it shows, and its help. Names that end in _total are counters.
+_STREAM_SERIES = (
+    ("rows_in_total", "rows", "Records read, good or bad."),
+    ("late_rows_total", "late", "Rows that came behind their partition's watermark."),
+    ("skipped_rows_total", "skipped", "Rows that the run given to --warm-from had already covered."),
+    ("arrival_decided_rows_total", "decided_by_arrival", "Rows placed by idleness or arrival time."),
+    ("held_rows", "held", "Rows waiting for the clock."),
+    ("source_reachable", "reachable", "1 while the source answers."),
+)
+_OPERATOR_SERIES = (
+    ("operator_rows_in_total", "rows_in", "Rows that an operator took."),
+    ("operator_rows_out_total", "rows_out", "Rows that an operator gave."),
+    ("operator_seconds_total", "seconds", "Time spent in an operator."),
+    ("state_bytes", "state_bytes", "Memory held by an operator's state."),
+)
+_SINK_SERIES = (
+    ("rows_out_total", "rows", "Rows delivered."),
+    ("sink_reachable", "reachable", "1 while the sink answers."),
+)
+_RUN_SERIES = (
+    ("checkpoints_total", "checkpoints", "Checkpoints taken."),
+    ("checkpoint_pause_seconds", "checkpoint_pause_seconds", "The longest pause for a checkpoint."),
+)
+_OPERATOR_LABELS = ("statement", "operator")
+
+_Values = Iterable[tuple[Sequence[str], float]]
+
+
+def scrape(monitor: Monitor) -> bytes:
+    metrics = [node.operator for node in monitor.plan.nodes if isinstance(node.operator, Metric)]
+    return b"".join([generate_latest(_EngineSeries(monitor)), *(metric.scrape() for metric in metrics)])
+
+
+class _EngineSeries(Collector):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterator[Family]:
+        monitor = self._monitor
+        yield from self._streams()
+        yield from self._operators()
+        yield from _of_counters(_SINK_SERIES, ["sink"], {(name,): c for name, c in monitor.sinks.items()})
+        yield from _of_counters(_RUN_SERIES, [], {(): monitor})
+        yield _family("dead_rows_total", "Dead letters.", ["stream", "reason"], monitor.dead.items())
+        yield _family("ready", "1 while /readyz says so.", [], [((), not monitor.not_ready())])
+        bounds = [*map(str, STEP_BUCKETS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(monitor.steps_by_duration), strict=True))
+        yield HistogramMetricFamily(
+            f"{ENGINE_PREFIX}step_seconds", "Time per step.", buckets, monitor.step_seconds
+        )
+        yield from ProcessCollector(namespace=ENGINE_PREFIX.rstrip("_"), registry=None).collect()
+
+    def _streams(self) -> Iterator[Family]:
+        streams = self._monitor.streams.items()
+        yield from _of_counters(_STREAM_SERIES, ["stream"], {(name,): counters for name, counters in streams})
+        clocks = [((name,), c.clock / SECOND) for name, c in streams if abs(c.clock) < FLUSH]
+        yield _family("clock_seconds", "The event time reached, since the epoch.", ["stream"], clocks)
+        lags = [((name, str(part)), lag) for name, c in streams for part, lag in dict(c.lag).items()]
+        yield _family("lag_messages", "Messages not yet read.", ["stream", "partition"], lags)
+
+    def _operators(self) -> Iterator[Family]:
+        repeats: Counter[tuple[str, str]] = Counter()
+        operators = {}
+        figures = defaultdict(list)
+        for node, counters in self._monitor.nodes.items():
+            repeats[node.statement, node.kind] += 1
+            count = repeats[node.statement, node.kind]
+            labels = node.statement, node.kind if count == 1 else f"{node.kind}_{count}"
+            operators[labels] = counters
+            for figure, value in counters.statistics.items():
+                figures[re.sub("[^a-z0-9]+", "_", f"{node.kind}_{figure}".lower())].append((labels, value))
+        yield from _of_counters(_OPERATOR_SERIES, _OPERATOR_LABELS, operators)
+        for name, values in figures.items():
+            yield _family(name, f"An operator's figure: {name.replace('_', ' ')}.", _OPERATOR_LABELS, values)
+
+
+def _of_counters(
+    series: Iterable[tuple[str, str, str]], labels: Sequence[str], counters: Mapping[Any, object]
+) -> Iterator[Family]:
+    for name, attribute, description in series:
+        yield _family(
+            name, description, labels, [(key, getattr(c, attribute)) for key, c in counters.items()]
+        )
+
+
+def _family(name: str, description: str, labels: Sequence[str], values: _Values) -> Family:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(ENGINE_PREFIX + name, description, labels=labels)
+    for key, value in values:
+        family.add_metric(key, float(value))
+    return family
