@@ -7,13 +7,14 @@ the order of the log, so two cursors scan it, and no key is visited for being ol
 import numpy as np
 import pyarrow as pa
 
-from stream_dm.aggregates.base import ADD, CLEAR, EMIT, MERGE, REMOVE
+from stream_dm.aggregates.base import ADD, CLEAR, EMIT, REMOVE
 from stream_dm.columns import Array, concat_rows, values
-from stream_dm.jit import inline, kernel
+from stream_dm.jit import kernel
 from stream_dm.operators.base import Batch
 from stream_dm.operators.frames.keyed import MOST_READ, KeyedFrames, put
+from stream_dm.operators.frames.peers import SPARE_CELLS, in_row_order, without_each
 from stream_dm.operators.windows.calls import Calls
-from stream_dm.state.arrays import grown
+from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State
 from stream_dm.state.row_log import RowLog
 
@@ -90,18 +91,20 @@ class RangeFrames(KeyedFrames):
         log.drop_before(entered if start is None else left)
         rows = concat_rows([arriving, entering, leaving])
         counts = (len(arriving), len(entering), len(leaving))
-        each = 9 if self._exclude_current else 1
+        each = len(arriving).bit_length() + 9 if self._exclude_current else 1
         program = np.empty((len(rows) + each * len(arriving), 3), np.int32)
         emptied = np.empty(len(leaving), np.int32)
-        length, gone, cells = _write_program(
-            (values(rows.column(0), np.int64).copy(), values(rows.column(1), np.int32).copy()),
+        length, gone = _write_program(
+            (read_only(values(rows.column(0), np.int64)), read_only(values(rows.column(1), np.int32))),
             counts,
             (0 if start is None else start + 1, end, self._exclude_current),
-            (self._held, self._next_peer, np.empty(len(arriving), np.int32), self._keys.size),
+            (self._held, self._next_peer, np.empty((2, len(arriving)), np.int32), self._keys.size),
             program,
             emptied,
         )
-        return self._calls.run(program[:length], rows.columns[2:], cells), emptied[:gone]
+        cells = self._keys.size + SPARE_CELLS * self._exclude_current
+        results = self._calls.run(program[:length], rows.columns[2:], cells)
+        return in_row_order(results, program[:length]) if self._exclude_current else results, emptied[:gone]
 
     def _release(self, slots: Array, ended: bool) -> None:
         self._keys.release(slots[self._held[slots] == 0])
@@ -142,17 +145,17 @@ def _write_program(
     state: tuple[Array, Array, Array, int],
     program: Array,
     emptied: Array,
-) -> tuple[int, int, int]:
+) -> tuple[int, int]:
     """`rows` are those that arrive, then those that enter, then those that leave.
 
-    Returns the length of the program and of `emptied`, and the number of cells used.
+    Returns the lengths of the program and of `emptied`.
     """
     places, slots = rows
     arrivals, entries, _ = counts
     leaves_after, enters_after, exclude_current = frame
     held, next_peer, peers, keys = state
     first, enter, leave = 0, arrivals, arrivals + entries
-    at, gone, cells = 0, 0, keys
+    at = gone = 0
     while True:
         time = places[np.uint64(first)] if first < arrivals else _NEVER - 1
         # Rows enter and leave in the order of time, so a cell's history does not depend on where steps end.
@@ -173,7 +176,7 @@ def _write_program(
             gone += empty
             leave += 1
         if first == arrivals:
-            return at, gone, cells
+            return at, gone
         stop = first
         while stop < arrivals and places[np.uint64(stop)] == time:
             held[np.uint64(slots[np.uint64(stop)])] += 1
@@ -181,43 +184,8 @@ def _write_program(
                 at = put(program, at, ADD, slots[np.uint64(stop)], stop)
             stop += 1
         if exclude_current:
-            at, used = _without_each(slots, first, stop, next_peer, peers, keys, program, at)
-            cells = max(cells, used)
+            at = without_each(slots, first, stop, next_peer, peers, keys, program, at)
         else:
             for row in range(first, stop):
                 at = put(program, at, EMIT, slots[np.uint64(row)], row)
         first = stop
-
-
-@inline
-def _without_each(
-    slots: Array, first: int, stop: int, next_peer: Array, peers: Array, scratch: int, program: Array, at: int
-) -> tuple[int, int]:
-    """Adds rows of one place, and emits for each its key's cell with the others but not itself.
-
-    A row's later peers are gathered in a spare cell. Returns where the program ends, and the cells used.
-    """
-    cells = scratch + 1
-    for row in range(stop - 1, first - 1, -1):
-        peer = next_peer[slots[row]]
-        next_peer[slots[row]] = row
-        peers[row] = 0
-        if peer:
-            peers[row] = cells
-            at = put(program, at, ADD, cells, peer)
-            if peers[peer]:
-                at = put(program, at, MERGE, cells, peers[peer])
-            cells += 1
-    for row in range(first, stop):
-        slot = slots[row]
-        next_peer[slot] = 0
-        if peers[row]:
-            at = put(program, at, MERGE, scratch, slot)
-            at = put(program, at, MERGE, scratch, peers[row])
-            at = put(program, at, EMIT, scratch, row)
-            at = put(program, at, CLEAR, scratch, -1)
-            at = put(program, at, CLEAR, peers[row], -1)
-        else:
-            at = put(program, at, EMIT, slot, row)
-        at = put(program, at, ADD, slot, row)
-    return at, cells

@@ -181,8 +181,9 @@ def _push(timers: Array, progress: Array, time: int, slot: int) -> None:
 @kernel
 def _replace_first(timers: Array, length: int, time: int, slot: int) -> None:
     at = 0
-    while (child := 2 * at + 1) < length:
-        child += child + 1 < length and timers[child + 1, 0] < timers[child, 0]
+    while 2 * at + 1 < length:
+        left, right = 2 * at + 1, min(2 * at + 2, length - 1)
+        child = right if timers[right, 0] < timers[left, 0] else left
         if timers[child, 0] >= time:
             break
         timers[at, 0], timers[at, 1] = timers[child, 0], timers[child, 1]

@@ -170,7 +170,8 @@ def _close_before(
                 close(panes, slicing, tape, slot, window)
                 note(tape, slot, start, start + slicing.size)
             progress[_VISITED] += 1
-            if head := panes.lists[slot, HEAD]:
+            head = panes.lists[slot, HEAD]
+            if head:
                 active[progress[_STAYING]] = slot
                 progress[_STAYING] += 1
                 if progress[_NEXT_DUE] > window + 1:
