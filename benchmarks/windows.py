@@ -1,7 +1,7 @@
 """Windows and frames over a file of JSON events: `stream-dm run` beside Flink SQL.
 
-Start-up is measured apart for both, as a whole process on a few rows. Flink's time is that of its job alone, in a
-JVM that the same job has warmed. Ours is that of the whole process, less start-up.
+Start-up is measured apart for both, as a whole process on a few rows. Flink's time is that of its job alone,
+in a JVM that the same job has warmed. Ours is that of the whole process, less start-up.
 """
 
 import argparse
@@ -72,7 +72,8 @@ def write_events(folder: Path, rows: int, cards: int, files: int = 1) -> Path:
             SELECT i AS id, 'card' || (hash(i, 1) % {cards}) AS card,
                    ['DE', 'FR', 'GB', 'US'][1 + (hash(i, 2) % 4)::INT] AS country,
                    (hash(i, 3) % 50000) / 100 AS amount,
-                   strftime(make_timestamp_ms(1704067200000 + i + (hash(i, 4) % 1000)::INT), '%Y-%m-%dT%H:%M:%S.%gZ') AS ts
+                   strftime(make_timestamp_ms(1704067200000 + i + (hash(i, 4) % 1000)::INT),
+                            '%Y-%m-%dT%H:%M:%S.%gZ') AS ts
             FROM range({file}, {rows}, {files}) AS numbers(i)
         ) TO '{folder}/{file}.jsonl' (FORMAT json)""")
     return folder

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.operators.metric.operator import Metric, check_names_differ
 from stream_dm.runtime.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _SECONDS_TO_STOP = 2
 @contextmanager
 def serve(listen: str, monitor: Monitor) -> Iterator[str]:
     """Serves on `host:port` until the block ends, and gives the address, with the port chosen for port 0."""
+    check_names_differ(node.operator for node in monitor.plan.nodes if isinstance(node.operator, Metric))
     with _bind(listen) as listener:
         host, port = listener.getsockname()[:2]
         thread = _ServerThread(listener, monitor)

@@ -35,7 +35,7 @@ class Episodes:
         else:
             self._watch, self._wait = timers.watch_presence, options.hold or 0
         self._keys = RecentKeys([schema.field(key).type for key in keys], own_columns=2)
-        self._latest = LatestRows(schema, self._is_latest)
+        self._latest = LatestRows(self._is_latest)
         self._rows_seen = 0
         self.firing = 0
 
@@ -82,8 +82,7 @@ class Episodes:
     def restore(self, state: State) -> None:
         self._rows_seen, self.firing = state["counts"].tolist()
         self._keys.restore(unnest("keys", state))
-        latest = unnest("latest", state)
-        self._latest.restore({**latest, "rows": self._as_edited(latest["rows"], latest["entries"])})
+        self._latest.restore(unnest("latest", state), self._as_edited)
 
     def state_bytes(self) -> int:
         return self._keys.state_bytes() + self._latest.state_bytes()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from stream_dm.columns import Array, concat_rows, empty_rows
-from stream_dm.state.base import State
+from stream_dm.columns import Array, concat_rows
+from stream_dm.state.base import State, nest, unnest
 
 
 class _Run(NamedTuple):
@@ -20,9 +20,8 @@ class _Run(NamedTuple):
 class LatestRows:
     """Runs of rows, each under half the size of the one before, so that a step never copies all of them."""
 
-    def __init__(self, schema: pa.Schema, is_latest: Callable[[Array, Array], Array]) -> None:
+    def __init__(self, is_latest: Callable[[Array, Array], Array]) -> None:
         """`is_latest` says, for entries and row numbers, which rows are still their key's latest."""
-        self._nothing = _Run(empty_rows(schema), np.empty(0, np.int64), np.empty(0, np.int32))
         self._is_latest = is_latest
         self._runs: list[_Run] = []
 
@@ -55,11 +54,16 @@ class LatestRows:
         self._merge(len(self._runs))
 
     def snapshot(self) -> State:
-        self._merge(len(self._runs))
-        return (self._runs[0] if self._runs else self._nothing)._asdict()
+        state: State = {}
+        for number, run in enumerate(self._runs):
+            state |= nest(str(number), run._asdict())
+        return state
 
-    def restore(self, state: State) -> None:
-        self._runs = [_Run(**state)] if len(state["numbers"]) else []
+    def restore(self, state: State, adapt: Callable[[pa.RecordBatch, Array], pa.RecordBatch]) -> None:
+        """`adapt` gives the saved rows of these entries under today's columns."""
+        self._runs = [_Run(**unnest(str(number), state)) for number in range(len(state) // len(_Run._fields))]
+        self._merge(len(self._runs))
+        self._runs = [run._replace(rows=adapt(run.rows, run.entries)) for run in self._runs]
 
     def state_bytes(self) -> int:
         return sum(r.rows.get_total_buffer_size() + r.numbers.nbytes + r.entries.nbytes for r in self._runs)

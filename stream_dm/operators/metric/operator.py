@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -129,9 +129,18 @@ class Metric(Operator):
         if (overflow := int(self._counts[series.OVERFLOW])) >= self._warn_at:
             self._warn_at = 10 * overflow
             log.warning(
-                f"Metric {self._name} has reached max_series ({self._options.max_series:,}), and {overflow:,} "
-                "rows of further series were left out. Use fewer labels, or raise max_series."
+                f"Metric {self._name} has reached max_series ({self._options.max_series:,}), and "
+                f"{overflow:,} rows of further series were left out. Use fewer labels, or raise it."
             )
+
+
+def check_names_differ(metrics: Iterable[Metric]) -> None:
+    """Prometheus would drop the samples of a metric whose name is that of another with its suffix."""
+    taken: set[str] = set()
+    for metric in metrics:
+        if shared := taken & metric.series_names:
+            raise UsageError(f"Two metrics both give a series named {min(shared)}. Rename one of them.")
+        taken |= metric.series_names
 
 
 def _value_column(schema: pa.Schema, name: str) -> str:
