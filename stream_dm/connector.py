@@ -59,6 +59,8 @@ class Source(ABC):
 
     live: bool
     """Whether rows keep arriving in real time, as on a topic."""
+    remote: bool = False
+    """Whether it reaches over the network. A run that follows such a source keeps state by default."""
     replayable: bool = True
     """Whether `reread` works. If not, the engine journals the records themselves."""
     format: str | None = None
@@ -173,8 +175,6 @@ def find_connector(url: str) -> Connector:
     scheme = scheme_of(url)
     installed = entry_points(group="stream_dm.connectors")
     if scheme not in installed.names:
-        raise UsageError(
-            f"No connector reads or writes {scheme}:// URLs.{did_you_mean(scheme, installed.names)}"
-        )
+        raise UsageError(f"No connector reads or writes {scheme}:// URLs.{did_you_mean(scheme, installed.names)}")
     connector: Connector = installed[scheme].load()
     return connector

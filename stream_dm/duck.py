@@ -149,8 +149,7 @@ class BatchQuery:
         if result.schema == self.schema:
             return result
         columns = [
-            column.cast(kind, safe=False)
-            for column, kind in zip(result.columns, self.schema.types, strict=True)
+            column.cast(kind, safe=False) for column, kind in zip(result.columns, self.schema.types, strict=True)
         ]
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
 

@@ -39,9 +39,7 @@ def format_duration(micros: int) -> str:
     """The shortest exact spelling that `parse_duration` reads back."""
     if micros == 0:
         return "0s"
-    return next(
-        f"{micros // size}{unit}" for unit, size in _UNITS.items() if micros % size == 0 and unit != "w"
-    )
+    return next(f"{micros // size}{unit}" for unit, size in _UNITS.items() if micros % size == 0 and unit != "w")
 
 
 Duration = Annotated[int, BeforeValidator(parse_duration)]

@@ -21,3 +21,9 @@ def broker():
 
     with broker_for_tests() as running:
         yield running
+
+
+@pytest.fixture
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

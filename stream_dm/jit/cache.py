@@ -60,11 +60,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         sources = sorted(set().union(*map(_sources, modules)))
         settings = (numba.__version__, sys.version, numba.config.BOUNDSCHECK, codegen.magic_tuple())
         key = repr((function.__module__, function.__qualname__, str(signature), sources, settings))
-        return (
-            cache_folder()
-            / "kernels"
-            / f"{function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-        )
+        return cache_folder() / "kernels" / f"{function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
 
 def _defining_modules(arguments: Any) -> Iterator[str]:

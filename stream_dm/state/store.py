@@ -80,7 +80,11 @@ class FolderStore(Store):
                 ) from None
 
     def get(self, name: str) -> pa.Buffer | None:
-        with self._explaining("read"), suppress(FileNotFoundError), pa.memory_map(str(self._folder / name)) as file:
+        with (
+            self._explaining("read"),
+            suppress(FileNotFoundError),
+            pa.memory_map(str(self._folder / name)) as file,
+        ):
             return file.read_buffer()
         return None
 

@@ -1,0 +1,3 @@
+from stream_dm.cli.app import main
+
+main()

@@ -1,0 +1,143 @@
+"""The commands. Each imports what it needs, so that --help and check stay quick."""
+
+import enum
+import os
+import sys
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_dm.errors import StreamDmError
+
+if TYPE_CHECKING:
+    from stream_dm.runtime.program import Program
+
+app = typer.Typer(
+    help="Continuous SQL over Kafka, with windows, synopses and online miners.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+SqlFile = Annotated[Path, typer.Argument(metavar="FILE.sql", help="The statements.", show_default=False)]
+From = Annotated[
+    list[str] | None,
+    typer.Option("--from", metavar="NAME=URL", help="Read a stream or table from elsewhere."),
+]
+To = Annotated[list[str] | None, typer.Option("--to", metavar="NAME=URL", help="Write a sink or alert elsewhere.")]
+With = Annotated[
+    list[str] | None, typer.Option("--with", metavar="NAME.option=value", help="Set a statement's option.")
+]
+Listen = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Where to serve /metrics. A live run uses 127.0.0.1:9464."),
+]
+
+
+class PlanFormat(enum.StrEnum):
+    text = "text"
+    dot = "dot"
+    json = "json"
+
+
+class Demo(enum.StrEnum):
+    fraud = "fraud"
+    sensors = "sensors"
+    baskets = "baskets"
+
+
+@app.command()
+def run(
+    file: SqlFile,
+    sources: From = None,
+    sinks: To = None,
+    settings: With = None,
+    state: Annotated[str | None, typer.Option(metavar="DIR", help="Keep state here, and resume from it.")] = None,
+    warm_from: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Start new statements from another run's state.")
+    ] = None,
+    reset: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let go of a statement's saved state.")
+    ] = None,
+    dead_letters: Annotated[str | None, typer.Option(metavar="URL", help="Where rows that cannot be used go.")] = None,
+    listen: Listen = None,
+    until_end: Annotated[bool, typer.Option("--until-end", help="Stop at each topic's current end.")] = False,
+    step_rows: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=10**7, help="The most rows read in one step.")
+    ] = None,
+    max_state: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Stop when state passes this size, such as 4GB.")
+    ] = None,
+    checkpoint_every: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="A fixed time between checkpoints, such as 30s.")
+    ] = None,
+) -> None:
+    """Run the statements of a file."""
+    from stream_dm.cli import arguments, running
+    from stream_dm.runtime.run import RunOptions
+
+    program, dead_letter_options = arguments.program(file, sources, sinks, settings)
+    options = RunOptions(
+        state=state,
+        warm_from=warm_from,
+        reset=frozenset(name.lower() for name in reset or ()),
+        dead_letters=dead_letters,
+        dead_letter_options=dead_letter_options,
+        until_end=until_end,
+        step_rows=step_rows,
+        max_state=arguments.size("--max-state", max_state) if max_state else None,
+        checkpoint_every=arguments.seconds("--checkpoint-every", checkpoint_every) if checkpoint_every else None,
+    )
+    raise typer.Exit(running.run_to_the_end(program, options, listen))
+
+
+@app.command()
+def check(file: SqlFile, sources: From = None, sinks: To = None, settings: With = None) -> None:
+    """Find the mistakes in a file, without reading or writing any data."""
+    _program(file, sources, sinks, settings).compile()
+    print(f"{file}: OK")
+
+
+@app.command()
+def explain(
+    file: SqlFile,
+    sources: From = None,
+    sinks: To = None,
+    settings: With = None,
+    form: Annotated[PlanFormat, typer.Option("--format", help="A tree, Graphviz or JSON.")] = PlanFormat.text,
+) -> None:
+    """Show the logical and the physical plan."""
+    from stream_dm.plan.explain import explain as explain_plan
+
+    program = _program(file, sources, sinks, settings)
+    print(explain_plan(program.text, program.file_name, program.overrides, form.value))
+
+
+@app.command()
+def demo(name: Annotated[Demo, typer.Argument()] = Demo.fraud, listen: Listen = None) -> None:
+    """Run an example on generated events. It needs no broker."""
+    from stream_dm.cli import running
+    from stream_dm.runtime.program import Program
+    from stream_dm.runtime.run import RunOptions
+
+    text = (resources.files("stream_dm") / "examples" / f"{name}.sql").read_text("utf-8")
+    print(text, file=sys.stderr)
+    raise typer.Exit(running.run_to_the_end(Program(text, f"{name}.sql"), RunOptions(), listen))
+
+
+def _program(file: Path, sources: list[str] | None, sinks: list[str] | None, settings: list[str] | None) -> "Program":
+    from stream_dm.cli import arguments
+
+    return arguments.program(file, sources, sinks, settings)[0]
+
+
+def main() -> None:
+    # Nothing here multiplies large matrices, and idle BLAS threads cost start-up time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="stream-dm")
+    except StreamDmError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,69 @@
+"""Command-line text to the values that a run takes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from stream_dm.errors import UsageError
+from stream_dm.options import SECOND, parse_duration
+from stream_dm.plan.physical import Overrides
+from stream_dm.runtime.program import DEAD_LETTERS_NAME, Program
+from stream_dm.sql.tokens import MAX_SQL_CHARACTERS
+
+
+def program(
+    file: Path, sources: list[str] | None, sinks: list[str] | None, settings: list[str] | None
+) -> tuple[Program, dict[str, str]]:
+    """The program, and the options given for the dead letters' sink."""
+    options: dict[str, dict[str, str]] = defaultdict(dict)
+    for target, value in _pairs("--with", "NAME.option=value", settings):
+        name, _, option = target.partition(".")
+        if not option:
+            raise UsageError(f"--with {target}: expected NAME.option=value.")
+        options[name][option] = value
+    redirected = (dict(_pairs(flag, "NAME=URL", urls)) for flag, urls in (("--from", sources), ("--to", sinks)))
+    found = Program(_read(file), str(file))
+    dead_letter_options = {}
+    if DEAD_LETTERS_NAME in options and DEAD_LETTERS_NAME not in found.connections:
+        dead_letter_options = options.pop(DEAD_LETTERS_NAME)
+    overrides = Overrides(next(redirected), next(redirected), dict(options))
+    return Program(found.text, found.file_name, overrides), dead_letter_options
+
+
+def size(flag: str, text: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise UsageError(f"{flag}: expected a size such as 500MB or 4GB.") from None
+
+
+def seconds(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text) / SECOND
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}.") from None
+
+
+def _pairs(flag: str, shape: str, arguments: list[str] | None) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for argument in arguments or ():
+        name, equals, value = argument.partition("=")
+        if not name or not equals or "://" in name:
+            raise UsageError(f"{flag} takes {shape}, where NAME is that of a statement.")
+        if name.lower() in seen:
+            raise UsageError(f"{flag} {name} is given twice.")
+        seen.add(name.lower())
+        yield name.lower(), value
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open(encoding="utf-8-sig") as text:
+            # One character past the limit is enough for the parser to refuse it.
+            return text.read(MAX_SQL_CHARACTERS + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None

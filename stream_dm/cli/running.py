@@ -1,0 +1,105 @@
+"""A run as a process: signals, the log, the server and the exit status."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+
+from stream_dm.cli.summary import summary
+from stream_dm.errors import StreamDmError
+from stream_dm.runtime.program import Program
+from stream_dm.runtime.run import Run, RunOptions
+from stream_dm.sql.secrets import Environment
+
+log = logging.getLogger("stream_dm")
+
+DEFAULT_LISTEN = "127.0.0.1:9464"
+_INTERRUPTED = 130
+
+
+def run_to_the_end(program: Program, options: RunOptions, listen: str | None) -> int:
+    started = time.monotonic()
+    run = Run(program, options)
+    secrets = run.engine.plan.secrets
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(_logging_to_stderr(secrets))
+            stack.enter_context(_stopping_on_signals(run))
+            stack.enter_context(run.owning_state())
+            if listen or run.follows:
+                _serve(stack, run, listen)
+            if sys.stderr.isatty():
+                from stream_dm.cli.status import showing_status
+
+                stack.enter_context(showing_status(run))
+            run.execute()
+    except BrokenPipeError:
+        # The reader has all it wants, as with `| head`. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except StreamDmError as error:
+        print(masked(str(error), secrets), file=sys.stderr)
+        return error.exit_status
+    print(summary(run, time.monotonic() - started), file=sys.stderr)
+    endless = any(stream.source.live for stream in run.engine.plan.streams)
+    return _INTERRUPTED if run.interrupted and not (run.state or endless) else 0
+
+
+def masked(text: str, secrets: Collection[str]) -> str:
+    environment = Environment()
+    environment.secrets = set(secrets)
+    return environment.mask(text)
+
+
+def _serve(stack: ExitStack, run: Run, listen: str | None) -> None:
+    from stream_dm.server import serve
+
+    try:
+        address = stack.enter_context(serve(listen or DEFAULT_LISTEN, run.monitor))
+    except StreamDmError as error:
+        if listen:
+            raise
+        # A second pipeline on one machine should not fail for a port that it never asked for.
+        log.warning("%s Running without /metrics.", error)
+    else:
+        log.info("Serving http://%s/metrics", address)
+
+
+@contextmanager
+def _stopping_on_signals(run: Run) -> Iterator[None]:
+    def stop(number: int, frame: object) -> None:
+        run.stop()
+        # A second signal ends the process at once; the journal covers that too.
+        signal.signal(number, signal.SIG_DFL)
+
+    earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+class _MaskingHandler(logging.Handler):
+    def __init__(self, secrets: Collection[str]) -> None:
+        super().__init__()
+        self._secrets = secrets
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        # sys.stderr is looked up each time, as the status line takes it over to keep itself at the bottom.
+        print(prefix + masked(self.format(record), self._secrets), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _logging_to_stderr(secrets: Collection[str]) -> Iterator[None]:
+    handler = _MaskingHandler(secrets)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,35 @@
+"""Keeps a run on files away from production."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from stream_dm.connector import scheme_of
+from stream_dm.errors import UsageError
+from stream_dm.runtime.program import Connection, Program
+from stream_dm.sql.secrets import Environment
+
+_LOCAL_SCHEMES = ("file", "stdio", "generate")
+
+
+def isolated(program: Program, folder: Path) -> Program:
+    """If --from points a live stream at a file: the program with its network outputs sent to files in `folder`."""
+    overrides = program.overrides
+    networked = {name: found for name, found in program.connections.items() if _is_networked(found)}
+    live = [name for name, found in networked.items() if found.reads]
+    if not any(scheme_of(overrides.sources[name]) in _LOCAL_SCHEMES for name in live if name in overrides.sources):
+        return program
+    if missing := [name for name in live if name not in overrides.sources]:
+        needed = " ".join(f"--from {name}=FILE" for name in missing)
+        raise UsageError(f"This run is a backtest, so it reads no live source. Add {needed}.")
+    outputs = [name for name, found in networked.items() if not found.reads]
+    files = {name: str(folder / f"{name.replace('/', '_')}.jsonl") for name in outputs}
+    return replace(program, overrides=replace(overrides, sinks=files | dict(overrides.sinks)))
+
+
+def _is_networked(connection: Connection) -> bool:
+    try:
+        return scheme_of(Environment().expand(connection.url.name)) not in _LOCAL_SCHEMES
+    except UsageError:
+        # Production's variables are seldom set where a backtest runs.
+        written = connection.url.name
+        return written.startswith("${") or scheme_of(written) not in _LOCAL_SCHEMES

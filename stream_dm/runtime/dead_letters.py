@@ -1,0 +1,71 @@
+"""Rows that could not be used, each with the reason."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, concat_rows, empty_rows
+from stream_dm.formats.decoder import payloads
+from stream_dm.formats.encoder import encode
+from stream_dm.operators.base import DERIVED, Batch, Reason
+from stream_dm.runtime.records import Records
+
+SCHEMA = pa.schema(
+    {
+        "stream": pa.string(),
+        "reason": pa.string(),
+        "detail": pa.string(),
+        "partition": pa.int32(),
+        "offset": pa.int64(),
+        "payload": pa.string(),
+    }
+)
+
+
+class DeadLetters:
+    """Those of one read or one step."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self._batches: list[pa.RecordBatch] = []
+        self._sources: list[tuple[str, int, Records]] = []
+        self._next_origin = 0
+
+    def rows(self) -> pa.RecordBatch:
+        return concat_rows(self._batches) if self._batches else empty_rows(SCHEMA)
+
+    def extend(self, other: "DeadLetters") -> None:
+        self.counts += other.counts
+        self._batches += other._batches
+
+    def add(self, stream: str, reason: Reason, detail: str | pa.Array, records: Records) -> None:
+        for positions, batch in records.gather():
+            found = (batch["_partition"], batch["_offset"], payloads(batch))
+            self._append(stream, reason, _pick(detail, positions), *found)
+
+    def origins_for(self, stream: str, records: Records) -> Array:
+        """Numbers the rows that enter the plan, so that `reject` can find their records."""
+        start = self._next_origin
+        self._sources.append((stream, start, records))
+        self._next_origin += len(records.index)
+        return np.arange(start, self._next_origin)
+
+    def reject(self, statement: str, rows: Batch, reason: Reason, detail: str | pa.Array) -> None:
+        for stream, start, records in self._sources:
+            own = np.flatnonzero((rows.origins >= start) & (rows.origins < start + len(records.index)))
+            self.add(stream, reason, _pick(detail, own), records[rows.origins[own] - start])
+        made = np.flatnonzero(rows.origins == DERIVED)
+        if len(made):
+            unknown = (pa.nulls(len(made), pa.int32()), pa.nulls(len(made), pa.int64()))
+            self._append(statement, reason, _pick(detail, made), *unknown, encode(rows.rows.take(made), "json"))
+
+    def _append(self, stream: str, reason: Reason, detail: str | pa.Array, *where_and_payload: pa.Array) -> None:
+        count = len(where_and_payload[0])
+        labels = [pa.repeat(text, count) if isinstance(text, str) else text for text in (stream, reason, detail)]
+        self._batches.append(pa.RecordBatch.from_arrays([*labels, *where_and_payload], schema=SCHEMA))
+        self.counts[stream, reason] += count
+
+
+def _pick(detail: str | pa.Array, positions: Array) -> str | pa.Array:
+    return detail if isinstance(detail, str) else detail.take(positions)

@@ -1,0 +1,193 @@
+"""What follows a step, off the step loop and in this order: the journal, the sinks, then any checkpoint.
+
+A checkpoint is written only after every sink has the output of all steps up to it. So a checkpoint and the journal
+after it always suffice to make again whatever has not been delivered.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from stream_dm.connector import Output, Position
+from stream_dm.runtime.outlets import Outlet
+from stream_dm.runtime.retry import Abandoned
+from stream_dm.state.checkpoint import LATEST, Checkpoint, save_checkpoint
+from stream_dm.state.journal import trim_journal
+from stream_dm.state.store import Store
+
+_QUEUED_STEPS = 256
+_QUEUED_BYTES = 16 << 20
+# Steps without output reach the journal in groups.
+_JOURNAL_EVERY = 1.0
+# How long a run that is told to stop waits for a sink.
+_GRACE = 5.0
+
+
+@dataclass(frozen=True)
+class Computed:
+    """One step's results."""
+
+    number: int
+    entry: Sequence[memoryview]
+    """Its journal entry; empty when there is no journal, or the step came from it."""
+    outputs: Mapping[str, Output]
+    positions: Mapping[str, Mapping[int, Position]]
+
+    @property
+    def size(self) -> int:
+        rows = sum(output.rows.get_total_buffer_size() for output in self.outputs.values())
+        return int(rows) + sum(map(len, self.entry))
+
+
+@dataclass(frozen=True)
+class _Save:
+    name: str
+    checkpoint: Checkpoint
+    done: Future[None]
+
+
+class Delivery:
+    """It owns the outlets, which are already open, and closes them."""
+
+    def __init__(self, outlets: Sequence[Outlet], store: Store | None, stop: threading.Event) -> None:
+        self.acknowledge: Callable[[str, Mapping[int, Position]], None] = lambda stream, positions: None
+        self.checkpoint_seconds = 0.0
+        """What writing the last checkpoint took."""
+        self._outlets, self._store, self._stop = outlets, store, stop
+        self._changed = threading.Condition()
+        self._queue: deque[Computed | _Save] = deque()
+        self._queued_bytes = 0
+        self._busy = False
+        self._failure: BaseException | None = None
+        self._closing = threading.Event()
+        self._deadline: float | None = None
+        self._unjournaled: list[Computed] = []
+        self._journaled_at = time.monotonic()
+        self._saving: Future[None] | None = None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._thread = threading.Thread(target=self._serve, name="deliver", daemon=True)
+        self._thread.start()
+
+    def submit(self, step: Computed) -> None:
+        """Waits while the queue is full, so that a slow sink slows the sources."""
+        with self._changed:
+            self._wait_until(lambda: len(self._queue) < _QUEUED_STEPS and self._queued_bytes < _QUEUED_BYTES)
+            if step.entry or step.outputs or step.positions:
+                self._queued_bytes += step.size
+                self._enqueue(step)
+
+    def save(self, name: str, checkpoint: Checkpoint) -> None:
+        self._saving = Future()
+        with self._changed:
+            self._enqueue(_Save(name, checkpoint, self._saving))
+
+    def saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def drain(self) -> None:
+        with self._changed:
+            self._wait_until(lambda: not self._queue and not self._busy and not self.saving())
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing.set()
+            self._changed.notify_all()
+        self._thread.join(timeout=_GRACE)
+        self._writer.shutdown()
+        if self._failure and not isinstance(self._failure, Abandoned):
+            raise self._failure
+
+    def _enqueue(self, item: Computed | _Save) -> None:
+        self._queue.append(item)
+        self._changed.notify_all()
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not self._failure and not condition():
+            if self._stop.is_set():
+                self._deadline = self._deadline or time.monotonic() + _GRACE
+                if time.monotonic() > self._deadline and not self._writing_checkpoint():
+                    raise Abandoned
+            self._changed.wait(0.1)
+        if self._failure:
+            raise self._failure
+
+    def _writing_checkpoint(self) -> bool:
+        return self._saving is not None and self._saving.running()
+
+    def _serve(self) -> None:
+        try:
+            while items := self._next_items():
+                for item in items:
+                    if isinstance(item, Computed):
+                        self._unjournaled.append(item)
+                    else:
+                        self._begin_saving(item)
+                if self._commit_is_due():
+                    self._commit()
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            try:
+                for outlet in self._outlets:
+                    outlet.sink.close()
+            except BaseException as error:
+                self._fail(error)
+
+    def _next_items(self) -> list[Computed | _Save]:
+        """All that is queued: steps that gathered during one commit share the next."""
+        with self._changed:
+            self._busy = False
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._queue or self._closing.is_set())
+            items = [] if self._closing.is_set() else list(self._queue)
+            self._queue.clear()
+            self._queued_bytes, self._busy = 0, True
+            self._changed.notify_all()
+            return items
+
+    def _commit_is_due(self) -> bool:
+        overdue = time.monotonic() - self._journaled_at > _JOURNAL_EVERY
+        return any(step.outputs or (overdue and step.positions) for step in self._unjournaled)
+
+    def _commit(self) -> None:
+        steps, self._unjournaled = self._unjournaled, []
+        entries = [step for step in steps if step.entry]
+        if self._store and entries:
+            self._store.append(entries[0].number, [piece for step in entries for piece in step.entry])
+        self._journaled_at = time.monotonic()
+        for outlet in self._outlets:
+            if outputs := [step.outputs[outlet.name] for step in steps if outlet.name in step.outputs]:
+                outlet.write(outputs, self._closing)
+        for step in steps:
+            for stream, positions in step.positions.items():
+                self.acknowledge(stream, positions)
+
+    def _begin_saving(self, save: _Save) -> None:
+        assert self._store
+        self._commit()
+        self._store.end_segment()
+        sinks = {outlet.name.lower(): outlet.facts(self._closing) for outlet in self._outlets}
+        checkpoint = Checkpoint(save.checkpoint.facts | {"sinks": sinks}, save.checkpoint.state)
+        save.done.set_running_or_notify_cancel()
+        self._writer.submit(self._write, self._store, _Save(save.name, checkpoint, save.done))
+
+    def _write(self, store: Store, save: _Save) -> None:
+        try:
+            started = time.perf_counter()
+            save_checkpoint(store, save.name, save.checkpoint)
+            if save.name == LATEST:
+                trim_journal(store, save.checkpoint.facts["step"])
+            self.checkpoint_seconds = time.perf_counter() - started
+        except BaseException as error:
+            self._fail(error)
+        with self._changed:
+            save.done.set_result(None)
+            self._changed.notify_all()
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()

@@ -1,0 +1,73 @@
+"""Reasons to stop a run that would otherwise go on uselessly or run out of memory."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from stream_dm.connector import Status
+from stream_dm.errors import StreamDmError
+from stream_dm.runtime.engine import Engine
+from stream_dm.runtime.inlet import Inlet
+from stream_dm.runtime.intake import Arrival
+
+_SAMPLE_ROWS = 1000
+# With no good row yet, this many bad ones stop a run: at any time, and once a live source is read to its end.
+_BAD_ROWS_IN_A_BACKLOG = 100_000
+_BAD_ROWS_WHEN_CAUGHT_UP = 20
+
+
+class InputGuard:
+    """Watches the first records of a stream for a declaration that does not fit them."""
+
+    def __init__(self, inlet: Inlet) -> None:
+        self._inlet = inlet
+        self._samples: list[pa.RecordBatch] | None = []
+        self._bad_rows = 0
+        self._first_bad = ""
+
+    def check(self, arrival: Arrival) -> None:
+        statuses = set(arrival.fetch.statuses.values())
+        if self._samples is not None:
+            self._samples += [batch[:_SAMPLE_ROWS] for batch in arrival.fetch.records if batch.num_rows]
+            if self._samples and (sum(map(len, self._samples)) >= _SAMPLE_ROWS or Status.UNREAD not in statuses):
+                samples, self._samples = self._samples, None
+                self._inlet.stream.decoder.audit(samples)
+        if not self._inlet.has_good_rows and not any(part.rows.num_rows for part in arrival.parts):
+            self._count_bad_rows(arrival, statuses)
+
+    def _count_bad_rows(self, arrival: Arrival, statuses: set[Status]) -> None:
+        bad = arrival.dead.rows()
+        if bad.num_rows and not self._bad_rows:
+            first = bad[:1].to_pylist()[0]
+            where = "offset" if self._inlet.stream.source.remote else "line"
+            self._first_bad = f"The first, at {where} {first['offset']}: {first['detail']}"
+        self._bad_rows += bad.num_rows
+        enough = _BAD_ROWS_IN_A_BACKLOG if Status.UNREAD in statuses else _BAD_ROWS_WHEN_CAUGHT_UP
+        if self._bad_rows >= (1 if statuses == {Status.ENDED} else enough):
+            name = self._inlet.stream.name
+            raise StreamDmError(f"Every row of stream {name} is bad ({self._bad_rows:,} read). {self._first_bad}")
+
+
+def default_max_state() -> int:
+    """A third of the memory: a checkpoint needs a copy of the state, and growing arrays need room."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory // 3
+
+
+def state_over_limit(engine: Engine, limit: int) -> StreamDmError | None:
+    sizes = dict.fromkeys((node.statement for node in engine.plan.nodes), 0)
+    for node, counters in engine.monitor.nodes.items():
+        sizes[node.statement] += counters.state_bytes
+    sizes |= {name: inlet.held.size for name, inlet in engine.inlets.items() if inlet.held.size}
+    if sum(sizes.values()) <= limit:
+        return None
+    largest = max(sizes, key=sizes.__getitem__)
+    return StreamDmError(
+        f"The state has grown to {sum(sizes.values()) / 1e6:,.1f} MB, past --max-state ({limit / 1e6:,.1f} MB). "
+        f"The largest is {largest}, with {sizes[largest] / 1e6:,.1f} MB. Raise --max-state, or give that statement "
+        "fewer keys or a shorter span."
+    )

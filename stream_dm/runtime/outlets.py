@@ -1,0 +1,104 @@
+"""The sinks of a run, the dead letters' among them."""
+
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stream_dm.connector import Output, Resume, Sink, find_connector
+from stream_dm.errors import UsageError
+from stream_dm.runtime import dead_letters
+from stream_dm.runtime.engine import DEAD_LETTERS, Engine
+from stream_dm.runtime.monitor import SinkCounters
+from stream_dm.runtime.retry import until_available
+from stream_dm.sql.secrets import Environment, safe_url
+
+T = TypeVar("T")
+
+
+@dataclass
+class Outlet:
+    name: str
+    url: str
+    sink: Sink
+    counters: SinkCounters
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def title(self) -> str:
+        return "The dead-letter sink" if self.name == DEAD_LETTERS else f"Sink {self.name}"
+
+    def open(self, saved: Mapping[str, Any] | None, durable: bool, last_step: int, stop: threading.Event) -> None:
+        """`saved` is what `facts` gave, if this sink is to go on from there."""
+        self.identity = saved["identity"] if saved else self.identity
+        resume = Resume(self.identity, durable, saved["position"] if saved else None, last_step)
+        self._patiently(lambda: self.sink.open(resume), stop)
+
+    def write(self, outputs: Sequence[Output], give_up: threading.Event) -> None:
+        self._patiently(lambda: self.sink.write(outputs), give_up)
+        self.counters.rows += sum(output.rows.num_rows for output in outputs)
+
+    def facts(self, give_up: threading.Event) -> dict[str, Any]:
+        return {
+            "url": self.url,
+            "identity": self.identity,
+            "position": self._patiently(self.sink.position, give_up),
+        }
+
+    def _patiently(self, call: Callable[[], T], give_up: threading.Event) -> T:
+        result = until_available(self.title, call, give_up, lambda: setattr(self.counters, "reachable", False))
+        self.counters.reachable = True
+        return result
+
+
+def outlets_of(engine: Engine, dead_letter_url: str, dead_letter_options: Mapping[str, str]) -> list[Outlet]:
+    outlets = [
+        Outlet(destination.name, destination.url, destination.sink, engine.monitor.sinks[destination.name])
+        for destination in engine.plan.destinations
+    ]
+    dead_letter_sink = _dead_letter_sink(dead_letter_url, dead_letter_options)
+    outlets.append(Outlet(DEAD_LETTERS, safe_url(dead_letter_url), dead_letter_sink, SinkCounters()))
+    return outlets
+
+
+def open_outlets(
+    outlets: Sequence[Outlet], saved: Mapping[str, Any], durable: bool, last_step: int, stop: threading.Event
+) -> None:
+    """Opens all or none. An outlet goes on from what is `saved` under its name."""
+    with ExitStack() as opened:
+        for outlet in outlets:
+            opened.callback(outlet.sink.close)
+            outlet.open(saved.get(outlet.name.lower()), durable, last_step, stop)
+        opened.pop_all()
+
+
+def refuse_overwrites(outlets: Sequence[Outlet], inputs: Mapping[Path, str]) -> None:
+    """`inputs` gives what to call each file that the run reads."""
+    taken = {_file_key(path): user for path, user in inputs.items()}
+    for outlet in outlets:
+        if outlet.sink.path:
+            key = _file_key(outlet.sink.path)
+            if key in taken:
+                raise UsageError(f"{outlet.title} would overwrite {outlet.sink.path}, which is {taken[key]}.")
+            taken[key] = f"written by {outlet.title[0].lower()}{outlet.title[1:]}"
+
+
+def _file_key(path: Path) -> object:
+    """The same for every name of one file, through links too."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.is_file() else path.resolve()
+
+
+def _dead_letter_sink(written_url: str, written_options: Mapping[str, str]) -> Sink:
+    environment = Environment()
+    url = environment.url(written_url)
+    connector = find_connector(url)
+    if connector.sink is None:
+        raise UsageError(f"Dead letters cannot be written to {safe_url(written_url)}.")
+    options: dict[str, Any] = {"lazy": True} if "lazy" in connector.sink_options.model_fields else {}
+    for name, value in written_options.items():
+        group, dot, setting = name.partition(".")
+        (options.setdefault(group, {}) if dot else options)[setting or name] = environment.expand(value)
+    return connector.sink(url, connector.sink_options.parse(options), dead_letters.SCHEMA)

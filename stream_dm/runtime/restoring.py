@@ -1,0 +1,113 @@
+"""Fits saved state to a plan, which may have been edited since."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from stream_dm.errors import UsageError, did_you_mean
+from stream_dm.operators.base import BEGINNING
+from stream_dm.plan.physical import Node, Plan, Stream
+from stream_dm.runtime.clock import Clock
+from stream_dm.runtime.engine import DEAD_LETTERS, Engine, stream_identity
+from stream_dm.runtime.program import DEAD_LETTERS_NAME
+from stream_dm.state.base import unnest
+from stream_dm.state.checkpoint import Checkpoint
+
+NOTHING_SAVED = Checkpoint({"step": 0, "finished": False, "streams": {}, "nodes": {}, "sinks": {}}, {})
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The saved state that a plan takes over."""
+
+    nodes: frozenset[Node]
+    streams: frozenset[str]
+    sinks: frozenset[str]
+
+
+def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str]) -> Kept:
+    """Refuses an edit that would throw state away, unless `reset` names the statements (in lower case).
+
+    Resetting an edited statement drops just the state that no longer fits. Resetting any other drops all of it.
+    """
+    facts = saved.facts
+    nodes = {node.identity: node for node in plan.nodes if node.identity}
+    streams = {stream.name.lower(): stream_identity(stream) for stream in plan.streams}
+    edited = {
+        old["statement"].lower()
+        for identity, old in facts["nodes"].items()
+        if identity not in nodes or not set(old["parts"]) <= set(nodes[identity].parts)
+    }
+    edited |= {name for name, old in facts["streams"].items() if streams.get(name) != old["identity"]}
+    sinks = {destination.name.lower() for destination in plan.destinations}
+    known = {*edited, *streams, *sinks, *(node.statement.lower() for node in plan.nodes), DEAD_LETTERS_NAME}
+    for name in set(reset) - known:
+        raise UsageError(f"--reset {name}: no statement of that name has state.{did_you_mean(name, known)}")
+    if unconfirmed := sorted(edited - set(reset)):
+        raise UsageError(
+            f"This edit would throw away saved state of: {', '.join(unconfirmed)}. To go on without it, run once "
+            f"with {' '.join(f'--reset {name}' for name in unconfirmed)}. All other state is kept."
+        )
+    afresh = set(reset) - edited
+    return Kept(
+        frozenset(
+            node for key, node in nodes.items() if key in facts["nodes"] and node.statement.lower() not in afresh
+        ),
+        frozenset(facts["streams"].keys() - set(reset)),
+        frozenset(name for name in facts["sinks"] if _reset_name(name) not in afresh),
+    )
+
+
+def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
+    engine.step_number = saved.facts["step"]
+    engine.finished = saved.facts["finished"] and kept.streams >= {name.lower() for name in engine.inlets}
+    for node in kept.nodes:
+        node.operator.restore(unnest(f"node/{node.identity}", saved.state))
+    for clock in engine.clocks:
+        # Time cannot go back for an operator that keeps its state, even if its stream is read anew.
+        time_goes_on = any(_runs_on(node, clock) for node in kept.nodes)
+        for inlet in clock.inlets:
+            name = inlet.stream.name.lower()
+            state = unnest(f"stream/{name}", saved.state)
+            if name in kept.streams:
+                inlet.restore_position(saved.facts["streams"][name], state)
+            if name in kept.streams or (state and time_goes_on):
+                inlet.restore_held(state)
+                clock.restore(state)
+
+
+def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
+    """Starts the nodes that have no state of their own from another run's. Returns their statements."""
+    nodes = [node for node in engine.plan.nodes if node not in kept.nodes and node.identity in source.facts["nodes"]]
+    for node in nodes:
+        node.operator.restore(unnest(f"node/{node.identity}", source.state))
+    for clock in engine.clocks:
+        if not any(_runs_on(node, clock) for node in nodes):
+            continue
+        running_since = clock.time
+        for inlet in clock.inlets:
+            state = unnest(f"stream/{inlet.stream.name.lower()}", source.state)
+            if state and inlet.stream.time and running_since == BEGINNING:
+                inlet.skip_what_was_covered(state)
+            if state:
+                clock.restore(state)
+        if BEGINNING < running_since < clock.time:
+            raise UsageError(
+                "--warm-from names a run that has gone further in time than this one. Run on until this one has "
+                "caught up, or start a new --state."
+            )
+    return list(dict.fromkeys(node.statement for node in nodes))
+
+
+def _reset_name(sink: str) -> str:
+    return DEAD_LETTERS_NAME if sink == DEAD_LETTERS else sink
+
+
+def _runs_on(node: Node, clock: Clock) -> bool:
+    streams = {inlet.stream for inlet in clock.inlets}
+    seen: set[Node | Stream] = set()
+    waiting: list[Node | Stream] = [node]
+    while waiting:
+        found = waiting.pop()
+        seen.add(found)
+        waiting += set(found.inputs) - seen if isinstance(found, Node) else []
+    return not seen.isdisjoint(streams)

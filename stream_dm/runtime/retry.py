@@ -1,0 +1,38 @@
+"""Waiting for a server to come back."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from stream_dm.connector import Unavailable
+
+log = logging.getLogger("stream_dm")
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
+
+
+class Abandoned(Exception):
+    """The run was told to stop while it waited. What is not delivered is in the journal."""
+
+
+def until_available(
+    what: str, call: Callable[[], T], give_up: threading.Event, on_failure: Callable[[], None] = lambda: None
+) -> T:
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            result = call()
+        except Unavailable as reason:
+            on_failure()
+            if pause == _FIRST_PAUSE:
+                log.warning("%s is out of reach (%s). Trying again until it is back.", what, reason)
+            if give_up.wait(pause):
+                raise Abandoned from None
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        else:
+            if pause > _FIRST_PAUSE:
+                log.info("%s is back.", what)
+            return result

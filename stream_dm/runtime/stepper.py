@@ -1,0 +1,70 @@
+"""Runs steps, new or journaled, and sees to it that they are delivered and checkpointed."""
+
+import time
+from typing import Any
+
+from stream_dm.runtime.clock import Ending
+from stream_dm.runtime.delivery import Computed, Delivery
+from stream_dm.runtime.engine import Engine, Step
+from stream_dm.runtime.entries import entry_of
+from stream_dm.state.checkpoint import LATEST, Checkpoint
+
+# A checkpoint is due when replaying the journal would take this long, or rows have waited this long for one,
+# but writing checkpoints never takes more than this share of the time.
+_REPLAY_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 60.0
+_SHARE_OF_TIME = 0.1
+
+
+class Stepper:
+    def __init__(self, engine: Engine, delivery: Delivery, facts: dict[str, Any] | None) -> None:
+        """`facts` go into every checkpoint; None when the run keeps no state."""
+        self._engine, self._delivery, self._facts = engine, delivery, facts
+        self._saved_at = time.monotonic()
+        self._unsaved_work = 0.0
+        self._unsaved_rows = False
+        self._before_finish: Checkpoint | None = None
+
+    def advance(self, step: Step, journaled: bool = False) -> None:
+        engine = self._engine
+        if step.ending == Ending.FINISH and self._facts:
+            # Finishing empties the operators, and a later run may have more rows for them.
+            self._before_finish = engine.snapshot()
+        started = time.perf_counter()
+        outputs = engine.step(step)
+        decoding = sum(arrival.seconds for arrival in step.arrivals.values())
+        self._unsaved_work += max(time.perf_counter() - started, decoding)
+        positions = {name: read.fetch.positions for name, read in step.arrivals.items() if read.fetch.positions}
+        self._unsaved_rows |= bool(positions)
+        entry = entry_of(step, engine) if self._facts and not journaled else []
+        self._delivery.submit(Computed(engine.step_number, entry, outputs, positions))
+
+    def checkpoint_if_due(self, every: float | None) -> None:
+        if not self._facts or self._delivery.saving():
+            return
+        waited = time.monotonic() - self._saved_at
+        if every is not None:
+            due = waited >= every
+        else:
+            due = self._unsaved_work > _REPLAY_SECONDS or (self._unsaved_rows and waited > _LONGEST_WAIT_SECONDS)
+            due &= waited * _SHARE_OF_TIME > self._delivery.checkpoint_seconds
+        if due:
+            self._checkpoint(LATEST)
+
+    def settle(self, name: str = LATEST) -> None:
+        """Returns when all output is delivered and, if the run keeps state, a checkpoint is written."""
+        self._delivery.drain()
+        if self._facts:
+            self._checkpoint(name)
+            self._delivery.drain()
+
+    def _checkpoint(self, name: str) -> None:
+        assert self._facts
+        started = time.perf_counter()
+        engine, monitor = self._engine, self._engine.monitor
+        saved = self._before_finish or engine.snapshot()
+        latest = {"step": engine.step_number, "finished": engine.finished or self._before_finish is not None}
+        self._delivery.save(name, Checkpoint(saved.facts | self._facts | latest, saved.state))
+        self._saved_at, self._unsaved_work, self._unsaved_rows = time.monotonic(), 0.0, False
+        monitor.checkpoints += 1
+        monitor.checkpoint_pause_seconds = max(monitor.checkpoint_pause_seconds, time.perf_counter() - started)

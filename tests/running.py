@@ -1,0 +1,62 @@
+"""Runs SQL as the command line does: in this process, where a test can stop it at a step, or in its own."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from stream_dm.plan.physical import Overrides
+from stream_dm.runtime.program import Program
+from stream_dm.runtime.run import Run, RunOptions
+
+COMMAND = [sys.executable, "-m", "stream_dm"]
+START = datetime(2024, 3, 1, tzinfo=UTC)
+
+
+class Crash(Exception):
+    pass
+
+
+def at(seconds):
+    return (START + timedelta(seconds=seconds)).isoformat()
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()] if Path(path).exists() else []
+
+
+def run(sql, *, stop_at=None, crash_at=None, overrides=None, reset=(), **options):
+    """`stop_at` acts like SIGTERM after that many steps; `crash_at` ends the run there with no checkpoint."""
+    running = Run(Program(sql, "query.sql", overrides or Overrides()), RunOptions(reset=frozenset(reset), **options))
+    real_step = running.engine.step
+
+    def step(what):
+        if running.monitor.steps == crash_at:
+            raise Crash
+        if running.monitor.steps + 1 == stop_at:
+            running.stop()
+        return real_step(what)
+
+    running.engine.step = step
+    with suppress(Crash), running.owning_state():
+        running.execute()
+    return running
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def wait_for(find, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
