@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_dm.errors import StreamDmError
-from stream_dm.formats.csv_scan import Layout
+from stream_dm.formats.layout import Layout
 
 log = logging.getLogger("stream_dm")
 
@@ -35,7 +35,7 @@ def check_names(
         if "_fields" in batch.schema.names:
             fixed = True
             _note_type(batch.schema.field("_fields").type, seen)
-        elif (layout := Layout.of(batch.schema.field("_value"))) and layout.header:
+        elif (layout := Layout.of(batch)) and layout.header:
             fixed = True
             hint = " If that is not the header, set the option header to its line number, or to false."
             seen.update({name: {} for name in layout.header})

@@ -28,9 +28,7 @@ from stream_dm.options import DAY
 Converted = tuple[pa.Array, Faults]
 
 
-def explain(
-    tokens: Tokens, codes: Array, reasons: Mapping[int, str], kind: pa.DataType | None = None
-) -> Faults:
+def explain(tokens: Tokens, codes: Array, reasons: Mapping[int, str], kind: pa.DataType | None = None) -> Faults:
     rows = np.flatnonzero(codes >= FAULT).tolist()
     name = _type_name(kind) if rows and kind else ""
     return {row: f": {tokens.quoted(row)} {reasons[codes[row]].replace('{type}', name)}." for row in rows}
@@ -151,9 +149,7 @@ class Converter:
             child, inner = self.convert(field_tokens, field.type, mark)
             children.append(child)
             faults = {row: f".{field.name}{fault}" for row, fault in inner.items()} | faults
-        column = pa.Array.from_buffers(
-            kind, len(codes), [_validity(codes, codes.max(initial=0))], children=children
-        )
+        column = pa.Array.from_buffers(kind, len(codes), [_validity(codes, codes.max(initial=0))], children=children)
         return column, faults | explain(tokens, codes, json_scan.REASONS)
 
 

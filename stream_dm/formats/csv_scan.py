@@ -1,14 +1,9 @@
 """Finds the cells of CSV rows."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-
 import numpy as np
-import pyarrow as pa
 
 from stream_dm.columns import Array
-from stream_dm.formats.numbers import LIKELY_POINT
+from stream_dm.formats.layout import Layout
 from stream_dm.formats.tokens import (
     CELL,
     DOUBLED,
@@ -38,26 +33,6 @@ REASONS = {
     BAD_QUOTE: 'has a quote that is not closed before a delimiter. Inside quotes, write a quote as ""',
     SEVERAL_ROWS: "holds several lines. Send one row a message",
 }
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a CSV file is written. It travels with each batch, as metadata of the `_value` field."""
-
-    delimiter: str
-    header: Sequence[str] | None = None
-    """None where the cells come in the declared order."""
-    mark: int = LIKELY_POINT
-    padded: bool = False
-    """Whether spaces around a cell are there only for the eye."""
-
-    def field(self) -> pa.Field:
-        return pa.field("_value", pa.binary(), metadata={"layout": json.dumps(asdict(self))})
-
-    @staticmethod
-    def of(field: pa.Field) -> "Layout | None":
-        saved = (field.metadata or {}).get(b"layout")
-        return Layout(**json.loads(saved)) if saved else None
 
 
 def find_cells(rows: Tokens, layout: Layout, targets: Array, wanted: int) -> tuple[list[Tokens], Array]:

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_dm.columns import TIMESTAMP, Array, empty_rows, present
 from stream_dm.connector import MAX_MESSAGE_BYTES
 from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.formats import audit, csv_scan, json_scan
 from stream_dm.formats.convert import Converted, Converter, explain
-from stream_dm.formats.csv_scan import Layout
 from stream_dm.formats.encoder import as_text, json_values
+from stream_dm.formats.layout import Layout
 from stream_dm.formats.numbers import LIKELY_POINT
 from stream_dm.formats.options import FormatOptions
 from stream_dm.formats.text import strip_lines
 from stream_dm.formats.tokens import BARE, GOOD, NULL, STRING, Faults, Tokens, tokens_of
 
-__all__ = ["Decoded", "Decoder", "FormatOptions", "payloads"]
+__all__ = ["TOO_LARGE", "Decoded", "Decoder", "FormatOptions", "as_text", "payloads"]
 
 log = logging.getLogger("stream_dm")
 
@@ -83,9 +84,7 @@ class Decoder:
         names = records.schema.names
         scan = self._fields(records.column("_fields")) if "_fields" in names else self._messages(records)
         faults: Faults = {}
-        for name, required, (column, wrong) in zip(
-            self.schema.names, self._required, scan.columns, strict=True
-        ):
+        for name, required, (column, wrong) in zip(self.schema.names, self._required, scan.columns, strict=True):
             if required and column.null_count:
                 missing = np.flatnonzero(~present(column) & (scan.codes == GOOD)).tolist()
                 wrong = dict.fromkeys(missing, ": it is declared NOT NULL but has no value.") | wrong
@@ -110,9 +109,7 @@ class Decoder:
         good[bad] = False
         kept = np.flatnonzero(good)
         rows = rows.filter(pa.array(good)) if scan.columns else rows.slice(0, len(kept))
-        return Decoded(
-            rows, kept, np.array(bad, np.int64), pa.array([faults[row] for row in bad], pa.string())
-        )
+        return Decoded(rows, kept, np.array(bad, np.int64), pa.array([faults[row] for row in bad], pa.string()))
 
     def audit(self, samples: Sequence[pa.RecordBatch]) -> None:
         """Raises StreamDmError if the first records show that a column is declared wrongly."""
@@ -123,9 +120,7 @@ class Decoder:
         if stamps.names and samples and not (self._options.timestamp_unit or self._options.timestamp_format):
             spelled = Decoder(self._stream, stamps, self._declared, self._options, self._format)
             spelled._reported = self._reported
-            audit.check_epochs(
-                self._stream, pa.concat_batches([spelled.decode(batch).rows for batch in samples])
-            )
+            audit.check_epochs(self._stream, pa.concat_batches([spelled.decode(batch).rows for batch in samples]))
 
     def _messages(self, records: pa.RecordBatch) -> _Scan:
         messages = tokens_of(records.column("_value"), STRING)
@@ -137,9 +132,7 @@ class Decoder:
         elif self._format == "text":
             found, codes = self._lines(messages)
         else:
-            layout = Layout.of(records.schema.field("_value")) or Layout(
-                self._options.delimiter or ("\t" if self._format == "tsv" else ",")
-            )
+            layout = Layout.of(records) or Layout(self._options.delimiter or ("\t" if self._format == "tsv" else ","))
             names = layout.header or self._declared
             targets = np.full(len(names), -1, np.int64)
             for column, cell in enumerate(self._locate(names)):
@@ -151,8 +144,7 @@ class Decoder:
             mark, noun = layout.mark, "row"
         mark = ord(self._options.decimal) if self._options.decimal else mark
         columns = [
-            self._converter.convert(tokens, kind, mark)
-            for tokens, kind in zip(found, self.schema.types, strict=True)
+            self._converter.convert(tokens, kind, mark) for tokens, kind in zip(found, self.schema.types, strict=True)
         ]
         faults = {row: f"The {noun}{text[1:]}" for row, text in explain(messages, codes, reasons).items()}
         return _Scan(columns, codes, faults | dict.fromkeys(oversized, TOO_LARGE))
@@ -205,9 +197,7 @@ class Decoder:
                 )
             if not found and wanted not in self._reported:
                 self._reported.add(wanted)
-                log.warning(
-                    "A file of stream %s has no column %s, which is NULL there.", self._stream, wanted
-                )
+                log.warning("A file of stream %s has no column %s, which is NULL there.", self._stream, wanted)
             places.append(found[0] if found else None)
         return places
 
@@ -223,11 +213,8 @@ def _is_decodable(kind: pa.DataType) -> bool:
 
 
 def payloads(records: pa.RecordBatch) -> pa.Array:
-    """Each record as text for a dead letter. A byte that is not UTF-8 is written as `\\xNN`."""
+    """Each record as text for a dead letter, less its line ending. A byte that is not UTF-8 is written as `\\xNN`."""
     if "_fields" in records.schema.names:
         return json_values(records.column("_fields"))
-    messages = records.column("_value").to_pylist()
-    if "_file" in records.schema.names:
-        messages = [message.removesuffix(b"\n").removesuffix(b"\r") for message in messages]
-    texts = [None if message is None else message.decode(errors="backslashreplace") for message in messages]
-    return pa.array(texts, pa.string())
+    text = as_text(records.column("_value"))
+    return pc.replace_substring_regex(text, r"\r?\n$", "", max_replacements=1)

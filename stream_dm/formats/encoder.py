@@ -67,10 +67,7 @@ def as_text(column: pa.Array) -> pa.Array:
     if types.is_interval(kind):
         return _intervals(column)
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        texts = [
-            None if value is None else value.decode(errors="backslashreplace") for value in column.to_pylist()
-        ]
-        return pa.array(texts, pa.string())
+        return _spelled_bytes(column)
     if isinstance(kind, pa.BaseExtensionType):
         return as_text(column.storage)
     return column.cast(pa.string())
@@ -95,16 +92,14 @@ def json_values(column: pa.Array) -> pa.Array:
     if types.is_floating(kind):
         finite = pc.is_finite(column)
         return pc.if_else(finite, text, _joined('"', text, '"')) if finite.false_count else text
-    if _is_number(kind):
+    if is_number(kind):
         return text
     return _joined('"', text if types.is_temporal(kind) else _escaped(text), '"')
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     types = pa.types
-    return bool(
-        types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or kind == pa.bool_()
-    )
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or kind == pa.bool_())
 
 
 @lru_cache(maxsize=4096)
@@ -142,6 +137,14 @@ def _escaped(text: pa.Array) -> pa.Array:
     return text
 
 
+def _spelled_bytes(column: pa.Array) -> pa.Array:
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowInvalid:
+        texts = [None if value is None else value.decode(errors="backslashreplace") for value in column.to_pylist()]
+        return pa.array(texts, pa.string())
+
+
 def _floats(column: pa.Array) -> pa.Array:
     """The shortest spelling that reads back the same, with `.0` where it would look like an integer."""
     text = column.cast(pa.string())
@@ -173,7 +176,7 @@ def _intervals(column: pa.Array) -> pa.Array:
 
 def _cells(column: pa.Array, delimiter: str) -> pa.Array:
     text, kind = as_text(column), column.type
-    is_plain = _is_number(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+    is_plain = is_number(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
     if is_plain and delimiter in ",;\t|":
         return text
     if not is_plain and (formula := pc.match_substring_regex(text, _FORMULA)).true_count:

@@ -296,9 +296,7 @@ def _scan_objects(
             if position < 0:
                 break
             # Of keys that differ only in case, the one spelled as declared wins.
-            if field >= 0 and (
-                kinds[field, row] == ABSENT or _spells(data, key_start, key_end, names, field, 0, 0)
-            ):
+            if field >= 0 and (kinds[field, row] == ABSENT or _spells(data, key_start, key_end, names, field, 0, 0)):
                 quotes = 1 if kind >= STRING else 0
                 starts[field, row], ends[field, row] = start + quotes, position - quotes
                 kinds[field, row] = kind

@@ -145,9 +145,7 @@ def scaled(data: Array, number: Number, scale: int) -> tuple[int, int, int, bool
 
 
 @kernel
-def to_exact(
-    tokens: Tokens, mark: int, scale: int, precision: int, limit: int, out: Array, codes: Array
-) -> int:
+def to_exact(tokens: Tokens, mark: int, scale: int, precision: int, limit: int, out: Array, codes: Array) -> int:
     """Integers up to `limit` into one column of `out`, or decimals of `precision` digits into two."""
     worst = GOOD
     for row in range(len(codes)):
@@ -189,11 +187,7 @@ def tidy_doubles(tokens: Tokens, mark: int, out: Array, offsets: Array, codes: A
                 spelling = folded(data, number.start, end)
                 code = GOOD if spelling == _NAN or spelling == _INF or spelling == _INFINITY else code  # noqa: SIM109
             else:
-                point = (
-                    number.whole
-                    if number.end == end
-                    else read_number(data, start, number.end, own_mark).whole
-                )
+                point = number.whole if number.end == end else read_number(data, start, number.end, own_mark).whole
             start = number.start
             if code == GOOD and number.negative:
                 out[at] = MINUS

@@ -1,4 +1,4 @@
-"""The stream options that say how bytes are read."""
+"""The options that say how bytes are read and written."""
 
 import zoneinfo
 from typing import Annotated, Literal
@@ -61,3 +61,22 @@ class FormatOptions(Options):
         except duckdb.Error:
             raise ValueError(example) from None
         return pattern
+
+
+def _header_line(value: object) -> object:
+    return {"true": None, "false": 0}.get(str(value).lower(), value)
+
+
+class TextFileOptions(FormatOptions):
+    """For sources that cut a file or a pipe into records."""
+
+    header: Annotated[Annotated[int, Field(ge=0, le=10_000)] | None, BeforeValidator(_header_line)] = None
+    """The line of a CSV header; 0 or false for none. If unset, it is looked for."""
+
+
+class OutputOptions(Options):
+    """For sinks that write to a file or a pipe."""
+
+    format: Format | None = None
+    delimiter: Delimiter | None = None
+    delivery: Literal["exactly_once", "at_least_once"] | None = None

@@ -109,12 +109,7 @@ def trim_end(data: Array, start: int, end: int) -> int:
 @inline
 def skip_mark(data: Array, position: int, end: int) -> int:
     """Passes a UTF-8 byte order mark."""
-    if (
-        end - position >= 3
-        and data[position] == 0xEF
-        and data[position + 1] == 0xBB
-        and data[position + 2] == 0xBF
-    ):
+    if end - position >= 3 and data[position] == 0xEF and data[position + 1] == 0xBB and data[position + 2] == 0xBF:
         return position + 3
     return position
 

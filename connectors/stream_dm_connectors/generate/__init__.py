@@ -48,9 +48,7 @@ class GenerateSource(Source):
 
     def open(self, positions: Mapping[int, Position], identity: str, until_end: bool) -> None:
         if until_end and self._total is None:
-            raise UsageError(
-                "A generated stream has no end for --until-end. Give it one with the option rows."
-            )
+            raise UsageError("A generated stream has no end for --until-end. Give it one with the option rows.")
         self._row = positions[0]["row"] if positions else 0
 
     def read(self, max_rows: int, timeout: float, paused: Collection[int]) -> Fetch:
@@ -62,9 +60,7 @@ class GenerateSource(Source):
         status, lag = Status.UNREAD, {}
         if self.live:
             if stop > self._row:
-                time.sleep(
-                    min(timeout, max(0.0, (self._origin + self._row * self._spacing) / SECOND - time.time()))
-                )
+                time.sleep(min(timeout, max(0.0, (self._origin + self._row * self._spacing) / SECOND - time.time())))
             due = max(self._row, int((time.time_ns() // 1000 - self._origin) // self._spacing) + 1)
             stop = min(stop, due)
             status, lag = Status.CAUGHT_UP if stop == due else status, {0: due - stop}

@@ -83,9 +83,7 @@ def sensors(dice: Dice, rows: Array, count: int) -> dict[str, pa.Array]:
     reading, sensor = np.divmod(rows, count)
     stretch = reading // 200 * count + sensor
     since_fault = reading % 200 - dice.below("onset", stretch, 190)
-    faulty = (
-        (dice.uniform("fault", stretch) < 0.02) & (since_fault >= 0) & (since_fault < 10) & (reading >= 200)
-    )
+    faulty = (dice.uniform("fault", stretch) < 0.02) & (since_fault >= 0) & (since_fault < 10) & (reading >= 200)
     load = np.sin(2 * np.pi * (reading / 600 + dice.uniform("phase", sensor)))
     value = 45 + 10 * dice.uniform("level", sensor) + 2 * load + dice.bell("value", rows) + 25 * faulty
     temperature = 60 + 5 * dice.uniform("warmth", sensor) + load + 0.5 * dice.bell("heat", rows) + 20 * faulty
@@ -101,9 +99,7 @@ def sensors(dice: Dice, rows: Array, count: int) -> dict[str, pa.Array]:
 def baskets(dice: Dice, rows: Array, count: int) -> dict[str, pa.Array]:
     """One to six of `count` products, the first ones more often, and the planted sets."""
     owners = [rows[dice.below("size", rows, 6) >= pick] for pick in range(6)]
-    products = [
-        (dice.uniform(f"pick {pick}", own) ** 1.5 * count).astype(np.int64) for pick, own in enumerate(owners)
-    ]
+    products = [(dice.uniform(f"pick {pick}", own) ** 1.5 * count).astype(np.int64) for pick, own in enumerate(owners)]
     for names, share in PLANTED.items():
         buyers = rows[dice.uniform(names[0], rows) < share]
         owners += [buyers] * len(names)

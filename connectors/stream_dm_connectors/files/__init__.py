@@ -1,0 +1,22 @@
+"""Local files."""
+
+import pyarrow as pa
+
+from stream_dm.connector import Connector, Sink
+from stream_dm.formats.options import TextFileOptions
+from stream_dm_connectors.files.names import format_of, local_path
+from stream_dm_connectors.files.sink import FileSink, FileSinkOptions
+from stream_dm_connectors.files.source import FileSource
+
+__all__ = ["CONNECTOR", "FileSink", "FileSinkOptions", "FileSource", "file_sink"]
+
+
+def file_sink(url: str, options: FileSinkOptions, schema: pa.Schema) -> Sink:
+    if format_of(local_path(url), options.format) != "parquet":
+        return FileSink(url, options, schema)
+    from stream_dm_connectors.files.parquet_sink import ParquetSink
+
+    return ParquetSink(url, options, schema)
+
+
+CONNECTOR = Connector(FileSource, TextFileOptions, file_sink, FileSinkOptions)

@@ -1,0 +1,116 @@
+"""A file that is only appended to, and that takes the same bytes twice without repeating them."""
+
+import fcntl
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stream_dm.connector import Position
+from stream_dm.errors import StreamDmError
+
+_TAIL_BYTES = 4096
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as failure:
+        raise StreamDmError(f"Cannot write {path}: {failure.strerror or failure}.") from None
+
+
+class Changed(StreamDmError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} was changed or removed since the last run wrote it, so rows would be lost or repeated. "
+            "Put it back, or start it afresh with --reset <sink>."
+        )
+
+
+class OutputFile:
+    """Its `length` counts the bytes handed to it. After a crash the file may hold more, which are `ahead`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.length = self.ahead = 0
+        self.tail = b""
+        self._descriptor: int | None = None
+        self._regular = self._named_durably = False
+
+    def create(self) -> None:
+        """Opens and locks the file, leaving what it holds."""
+        if self._descriptor is not None:
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        access = os.O_WRONLY if self.path.is_fifo() else os.O_RDWR
+        self._descriptor = os.open(self.path, access | os.O_CREAT | os.O_APPEND, 0o666)
+        self._regular = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+        try:
+            if self._regular:
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StreamDmError(
+                f"{self.path} is being written by another sink or run. Give each its own file."
+            ) from None
+
+    def start_at(self, length: int | None) -> None:
+        """Goes on after `length` bytes, or after all that are there."""
+        size = os.fstat(self._descriptor).st_size if self._descriptor is not None and self._regular else 0
+        self.length = size if length is None else min(length, size)
+        self.ahead = size - self.length
+        self.tail = self._stored(max(0, self.length - _TAIL_BYTES), min(self.length, _TAIL_BYTES))
+
+    def resume(self, saved: Position) -> None:
+        self.start_at(saved["length"])
+        is_device = self._descriptor is not None and not self._regular
+        if not is_device and (self.length, zlib.crc32(self.tail)) != (saved["length"], saved["checksum"]):
+            raise Changed(self.path)
+
+    def drop_ahead(self) -> None:
+        if self.ahead and self._descriptor is not None:
+            os.ftruncate(self._descriptor, self.length)
+        self.ahead = 0
+
+    def append(self, data: bytes | memoryview) -> None:
+        self.create()
+        assert self._descriptor is not None
+        data = memoryview(data)
+        stored = self._stored(self.length, min(self.ahead, len(data)))
+        if stored != bytes(data[: len(stored)]):
+            # A power cut can leave zeros where bytes had not reached the disk.
+            if any(old and old != new for old, new in zip(stored, data, strict=False)):
+                raise Changed(self.path)
+            self.drop_ahead()
+            stored = b""
+        rest = data[len(stored) :]
+        while rest:
+            rest = rest[os.write(self._descriptor, rest) :]
+        self.ahead -= len(stored)
+        self.length += len(data)
+        self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+
+    def sync(self) -> dict[str, int]:
+        """Makes the bytes durable, and returns what `resume` takes."""
+        if self._descriptor is not None and self._regular:
+            os.fsync(self._descriptor)
+            if not self._named_durably:
+                folder = os.open(self.path.parent, os.O_RDONLY)
+                try:
+                    os.fsync(folder)
+                finally:
+                    os.close(folder)
+                self._named_durably = True
+        return {"length": self.length, "checksum": zlib.crc32(self.tail)}
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    def _stored(self, start: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, start) if size and self._descriptor is not None else b""

@@ -1,0 +1,108 @@
+"""Rows into a text file, exactly once: a step that is repeated gives the same bytes, which the file then skips."""
+
+import gzip
+import logging
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from stream_dm.connector import Output, Position, Resume, Sink
+from stream_dm.errors import StreamDmError
+from stream_dm.formats.encoder import check_format, encode_lines, header_line
+from stream_dm.formats.options import OutputOptions
+from stream_dm_connectors.files.names import format_of, is_gzip, local_path
+from stream_dm_connectors.files.output_file import Changed, OutputFile, writing
+
+log = logging.getLogger("stream_dm")
+
+
+class FileSinkOptions(OutputOptions):
+    append: bool = False
+    """Keep what the file holds, and go on at its end if it is rotated between runs."""
+    lazy: bool = False
+    """Create nothing until the first row."""
+
+
+class FileSink(Sink):
+    def __init__(self, url: str, options: FileSinkOptions, schema: pa.Schema) -> None:
+        self._file = OutputFile(Path(local_path(url)))
+        self.path = self._file.path
+        self._options = options
+        self._format = format_of(str(self.path), options.format)
+        check_format(schema, self._format)
+        self._header = header_line(schema, self._format, options.delimiter)
+        self._compressed = is_gzip(self.path)
+        self._last_repeated_step = 0
+
+    def open(self, resume: Resume) -> None:
+        file, options = self._file, self._options
+        self._last_repeated_step = resume.last_step
+        with writing(file.path):
+            if file.path.exists() or not (options.lazy or resume.saved):
+                file.create()
+            if resume.saved is not None:
+                try:
+                    file.resume(resume.saved)
+                except Changed as change:
+                    self._go_on_at_end(change)
+            else:
+                file.start_at(None if options.append else 0)
+                file.drop_ahead()
+            if file.length:
+                self._check_header()
+            elif not options.lazy:
+                self._append(b"")
+
+    def write(self, outputs: Sequence[Output]) -> None:
+        with writing(self._file.path):
+            for output in outputs:
+                if not output.rows.num_rows:
+                    continue
+                lines = encode_lines(output.rows, self._format, self._options.delimiter)
+                try:
+                    if self._file.ahead and output.step > self._last_repeated_step:
+                        raise Changed(self._file.path)
+                    self._append(lines)
+                except Changed as change:
+                    self._go_on_at_end(change)
+                    self._append(lines)
+
+    def position(self) -> Position:
+        with writing(self._file.path):
+            return self._file.sync()
+
+    def close(self) -> None:
+        with writing(self._file.path):
+            self._file.close()
+
+    def _append(self, lines: bytes | memoryview) -> None:
+        file = self._file
+        if not file.length:
+            lines = self._header + lines
+        elif not self._compressed and not file.tail.endswith(b"\n"):
+            lines = b"\n" + lines
+        # Each step is a gzip member of its own, so the file can be read whole after any step.
+        file.append(gzip.compress(lines, compresslevel=1, mtime=0) if self._compressed else lines)
+
+    def _go_on_at_end(self, change: Changed) -> None:
+        if not self._options.append:
+            raise change
+        log.warning("%s was changed since the last run wrote it. New rows go at its end.", self.path)
+        self._file.start_at(None)
+
+    def _check_header(self) -> None:
+        if not self._header:
+            return
+        path = self._file.path
+        try:
+            with gzip.open(path) if self._compressed else path.open("rb") as file:
+                found = file.readline(2 * len(self._header)).rstrip(b"\r\n")
+        except (EOFError, zlib.error):
+            raise Changed(path) from None
+        if found != self._header.partition(b"\n")[0].rstrip(b"\r"):
+            raise StreamDmError(
+                f"{path} has other columns than the query now gives. Write to another file, "
+                "or move this one away and start afresh with --reset <sink>."
+            )

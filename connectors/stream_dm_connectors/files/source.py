@@ -1,0 +1,128 @@
+"""A path or glob as a stream with one partition a file."""
+
+import glob
+import os
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from stream_dm.connector import Fetch, Position, Source, Status
+from stream_dm.errors import StreamDmError, did_you_mean
+from stream_dm.formats.options import TextFileOptions
+from stream_dm.formats.reader import MAX_READ_BYTES
+from stream_dm_connectors.files.names import format_of, local_path
+from stream_dm_connectors.files.partitions import ParquetPartition, Partition, TextPartition
+
+_FILES_PER_READ = 64
+_OPEN_PARQUET_FILES = 64
+_SMALLEST_SHARE = 256
+
+
+class FileSource(Source):
+    live = False
+
+    def __init__(self, url: str, options: TextFileOptions) -> None:
+        self._pattern = local_path(url)
+        self._options = options
+        self.format = self._format = format_of(self._pattern, options.format)
+        self._partitions: dict[int, Partition] = {}
+        self._unnumbered: list[str] | None = None
+        self._unended: dict[int, Partition] = {}
+        self._statuses: dict[int, Status] = {}
+        self._recent: dict[int, Partition] = {}
+        self._streak = 0
+        self._total_bytes = self._ended_bytes = 0
+
+    @property
+    def paths(self) -> Sequence[Path]:  # type: ignore[override]
+        return [Path(path) for path in self._matches() or [self._pattern]]
+
+    def open(self, positions: Mapping[int, Position], identity: str, until_end: bool) -> None:
+        self._unnumbered = self._matches()
+        if not self._unnumbered and not positions:
+            folder, name = os.path.split(self._pattern)
+            neighbours = glob.glob("*", root_dir=folder or ".")
+            raise StreamDmError(f"No file matches {self._pattern}.{did_you_mean(name, neighbours)}")
+        for number, position in positions.items():
+            self._add(number, position)
+
+    def reread(self, until: Mapping[int, Position]) -> Sequence[pa.RecordBatch]:
+        records = []
+        for number, position in sorted(until.items()):
+            partition = self._partitions.get(number) or self._add(number, {"file": position["file"]})
+            records += partition.reread(position)
+            self._note_use(partition)
+        return records
+
+    def read(self, max_rows: int, timeout: float, paused: Collection[int]) -> Fetch:
+        positions = self._number_new_files() if self._unnumbered is not None else {}
+        ready = list(islice((part for part in self._unended.values() if part.number not in paused), _FILES_PER_READ))
+        share = self._share(max_rows, ready) if paused else max_rows
+        records, rows, size = [], 0, 0
+        for partition in ready:
+            batch = partition.read(min(share, max_rows - rows))
+            positions[partition.number] = partition.position
+            self._note_use(partition)
+            if batch is not None:
+                records.append(batch)
+                rows, size = rows + batch.num_rows, size + batch.nbytes
+            if partition.ended:
+                self._end(partition)
+            if rows >= max_rows or size >= MAX_READ_BYTES or not (paused or partition.ended):
+                break
+        done = self._ended_bytes + sum(part.bytes_read() for part in self._recent.values())
+        return Fetch(records, positions, dict(self._statuses), progress=done / max(1, self._total_bytes))
+
+    def close(self) -> None:
+        for partition in self._partitions.values():
+            partition.rest()
+
+    def _share(self, max_rows: int, ready: Sequence[Partition]) -> int:
+        """Files are read whole and in order until the engine pauses one. Then rows are waiting for the others, so
+        each gives a small share, which grows while the same file is the only one wanted."""
+        again = len(ready) == 1 and ready[0].number == next(reversed(self._recent), None)
+        self._streak = min(self._streak + 1, 20) if again else 0
+        return max(_SMALLEST_SHARE, max_rows // max(1, len(self._unended))) << self._streak
+
+    def _matches(self) -> list[str]:
+        found = [self._pattern] if os.path.exists(self._pattern) else glob.glob(self._pattern, recursive=True)
+        return sorted(path for path in found if not os.path.isdir(path))
+
+    def _number_new_files(self) -> dict[int, Position]:
+        """This waits for the first read, as the reads that are repeated before it may have numbered some."""
+        known = {partition.path for partition in self._partitions.values()}
+        new = [path for path in self._unnumbered or () if path not in known]
+        self._unnumbered = None
+        positions = {number: {"file": path} for number, path in enumerate(new, max(self._partitions, default=-1) + 1)}
+        for number, position in positions.items():
+            self._add(number, position)
+        for number, partition in sorted(self._partitions.items()):
+            self._unended[number], self._statuses[number] = partition, Status.UNREAD
+            self._total_bytes += partition.size
+            if partition.ended:
+                self._end(partition)
+        return positions
+
+    def _add(self, number: int, saved: Position) -> Partition:
+        path = saved["file"]
+        self._partitions[number] = partition = (
+            ParquetPartition(number, path, saved)
+            if self._format == "parquet"
+            else TextPartition(number, path, saved, self._format, self._options)
+        )
+        return partition
+
+    def _end(self, partition: Partition) -> None:
+        del self._unended[partition.number]
+        self._recent.pop(partition.number, None)
+        self._statuses[partition.number] = Status.ENDED
+        self._ended_bytes += partition.size
+
+    def _note_use(self, partition: Partition) -> None:
+        self._recent.pop(partition.number, None)
+        self._recent[partition.number] = partition
+        if self._format == "parquet":
+            for stale in islice(reversed(self._recent.values()), _OPEN_PARQUET_FILES, _OPEN_PARQUET_FILES + 1):
+                stale.rest()

@@ -1,0 +1,118 @@
+"""How a CSV file is written, worked out from its first lines."""
+
+import contextlib
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from stream_dm.errors import StreamDmError
+from stream_dm.formats.numbers import LIKELY_POINT, UNKNOWN_MARK
+from stream_dm.formats.options import TextFileOptions
+
+_COLUMN = "_layout "
+_SAMPLE_ROWS = 200
+# A number whose last separator can only be its decimal mark.
+_TELLING_NUMBER = re.compile(
+    r"[+-]?(?:\d+([.,])(?:\d\d?|\d{4,})|(?:0|\d{4,})([.,])\d+|\d[\d,]*,\d{3}(\.)\d+|\d[\d.]*\.\d{3}(,)\d+)"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    header: Sequence[str] | None = None
+    """None where the cells come in the declared order."""
+    mark: int = LIKELY_POINT
+    padded: bool = False
+    """Whether spaces around a cell are there only for the eye."""
+
+    def column_name(self) -> str:
+        """The layout travels with records as the name of an empty column, so two files' batches never merge."""
+        return _COLUMN + json.dumps(asdict(self))
+
+    @staticmethod
+    def of(records: pa.RecordBatch) -> "Layout | None":
+        names = [name for name in records.schema.names if name.startswith(_COLUMN)]
+        return Layout(**json.loads(names[0].removeprefix(_COLUMN))) if names else None
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    """Without the empty ones at the end."""
+    first_line: int
+    last_line: int
+
+
+class _Reading(NamedTuple):
+    """The sample under one delimiter."""
+
+    delimiter: str
+    header: _Row
+    body: list[_Row]
+
+    def merit(self) -> tuple[bool, bool, int]:
+        names = self.header.cells
+        # Under the wrong delimiter the first row that splits is one of values, not of names.
+        is_values = self.header.first_line > 0 and any(re.match(r"\d+([^\w\s]|$)", name) for name in names)
+        agreeing = sum(len(row.cells) == len(names) for row in self.body)
+        return len(names) > 1, not is_values, len(names) * (1 + agreeing)
+
+
+def find_layout(name: str, lines: Sequence[bytes], options: TextFileOptions, tabs: bool) -> tuple[Layout, int]:
+    """The layout, and how many of the `lines` come before the data."""
+    texts = [line.decode(errors="replace") for line in lines]
+    skipped = max(0, options.header - 1) if options.header is not None else 0
+    readings = []
+    for delimiter in options.delimiter or ("\t,;|" if tabs else ",;\t|"):
+        if rows := _rows(texts, skipped, delimiter):
+            at = _header_index(rows) if options.header is None else 0
+            readings.append(_Reading(delimiter, rows[at], rows[at + 1 :]))
+    if not readings:
+        if skipped or any(text.strip(' ,;\t|"\r\n') for text in texts):
+            raise StreamDmError(f"{name} has no header that can be read. Check the options header and delimiter.")
+        return Layout(options.delimiter or ","), 0
+    delimiter, header, body = max(readings, key=_Reading.merit)
+    mark = _decimal_mark([header, *body], delimiter)
+    if options.header == 0:
+        return Layout(delimiter, None, mark), 0
+    spelled = texts[header.first_line]
+    padded = delimiter != " " and (f"{delimiter} " in spelled or f" {delimiter}" in spelled)
+    return Layout(delimiter, [cell.strip() for cell in header.cells], mark, padded), header.last_line
+
+
+def _rows(texts: Sequence[str], skipped: int, delimiter: str) -> list[_Row]:
+    reader = csv.reader(texts[skipped:], delimiter=delimiter, skipinitialspace=delimiter != " ")
+    rows, line = [], skipped
+    # A cell too long for this reader only ends the sample.
+    with contextlib.suppress(csv.Error):
+        for cells in islice(reader, _SAMPLE_ROWS):
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                rows.append(_Row(cells, line, skipped + reader.line_num))
+            line = skipped + reader.line_num
+    return rows
+
+
+def _header_index(rows: Sequence[_Row]) -> int:
+    """Titles and notes above the header fill fewer cells than the table does."""
+    widths = Counter(len(row.cells) for row in rows)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    filled = [sum(bool(cell.strip()) for cell in row.cells) for row in rows]
+    wide = (at for at, row in enumerate(rows) if len(row.cells) >= usual and 2 * filled[at] >= usual)
+    return next(wide, 0)
+
+
+def _decimal_mark(rows: Sequence[_Row], delimiter: str) -> int:
+    numbers = (_TELLING_NUMBER.fullmatch(cell.strip()) for row in rows for cell in row.cells)
+    marks = {"".join(number.groups("")) for number in numbers if number}
+    if len(marks) == 1:
+        return ord(marks.pop())
+    return UNKNOWN_MARK if delimiter == ";" else LIKELY_POINT
