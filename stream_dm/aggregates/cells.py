@@ -1,8 +1,8 @@
 """The interpreter that runs every aggregate.
 
 An aggregate is a NamedTuple of parameters (its kind), bodies for the four methods below, and a `Recipe`. Its
-cell is a row of words in a heap, all zero when empty. Some of those words may hold the address of a block, and a
-block holds no address, so cells are copied, cleared and compacted here without the aggregate's help.
+cell is a row of words in a heap, all zero when empty. Some of those words may hold the address of a block,
+and a block holds no address, so cells are copied, cleared and compacted here without the aggregate's help.
 
 Rows arrive as records: the address of a count of words, followed by those words.
 """
@@ -36,6 +36,8 @@ add = Method("add")  # (kind, heap, cell, record)
 remove = Method("remove")  # (kind, heap, cell, record)
 merge = Method("merge")  # (kind, heap, cell, later cell); called only when neither is all zero
 emit = Method("emit")  # (kind, heap, cell, out) -> how many words it wrote at `out`; none means NULL
+
+_UNCHECKED_RESULT = 4096  # an `emit` that may write more words than this checks for room itself
 
 
 def _refuse(kind: Any, heap: Array, cell: int, operand: int) -> None:
@@ -141,9 +143,7 @@ def _run(
                 heap[record] = 0
                 if operand >= 0:
                     _load(heap, words, offsets, validity, first_row + operand, row_width)
-            if out > len(heap) - (len(heap) >> 7):
-                # What is left is kept for results of a bounded size; the others check for themselves.
-                check_room(heap, out, len(heap))
+            check_room(heap, out, _UNCHECKED_RESULT)
             size = emit(kind, heap, cell, out)
             sizes[results] = size
             results += 1

@@ -17,7 +17,7 @@ class RowCount(NamedTuple):
 
 
 def count(request: Request) -> Recipe:
-    return Recipe(RowCount(), 1, encode_presence, BIGINT, small=True)
+    return Recipe(RowCount(), 1, encode_value if request.distinct else encode_presence, BIGINT, small=True)
 
 
 @add.of(RowCount)

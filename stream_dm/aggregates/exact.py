@@ -1,8 +1,9 @@
 """Sums of floats, and of their products, without any rounding.
 
-An accumulator is a slot that holds a block, or 0 for zero. The block is a number in base 2**30 with digits from
--2**29 to 2**29 - 1, over only the range that its terms have touched, and counts of the terms that were not finite.
-Since nothing is lost, a term can be taken out again, and the order of terms and merges does not matter.
+An accumulator is a slot that holds a block, or 0 for zero. The block is a number in base 2**30 with digits
+from -2**29 to 2**29 - 1, over only the range that its terms have touched, and counts of the terms that were
+not finite. Since nothing is lost, a term can be taken out again, and the order of terms and merges does not
+matter.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""min, max, first, last, arg_min and arg_max: aggregates that pick one row. Of equal rows, the earliest wins."""
+"""min, max, first, last, arg_min and arg_max, which pick one row. Of equal rows, the earliest wins."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,13 +17,14 @@ from stream_dm.aggregates.records import (
     queue_end,
     queue_start,
     queue_words,
+    write_words,
 )
 from stream_dm.aggregates.request import Request
 from stream_dm.aggregates.results import one_value
 from stream_dm.aggregates.words import is_narrow
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
-from stream_dm.state.heap import check_room, copy_words, reserve
+from stream_dm.state.heap import copy_words, reserve
 
 LEAST, GREATEST, FIRST, LAST = range(4)
 _ADDED, _REMOVED = QUEUE_WIDTH, QUEUE_WIDTH + 1
@@ -36,7 +37,7 @@ class PickedWord(NamedTuple):
 
 
 class PickedRecord(NamedTuple):
-    """A cell holds a block with the best record. A `keyed` record is a key's record, then the value's words."""
+    """A cell's block holds the best record. A `keyed` one is a key's record, then the value's words."""
 
     rule: int
     keyed: bool
@@ -115,11 +116,7 @@ def _beats(kind: PickedRecord | PickQueue, heap: Array, later: int, earlier: int
 @inline
 def _write_value(kind: PickedRecord | PickQueue, heap: Array, record: int, out: int) -> int:
     skipped = 1 + heap[record + 1] if kind.keyed else 0
-    size: int = heap[record] - skipped
-    if size > 1:
-        check_room(heap, out, size)
-    copy_words(heap, out, record + 1 + skipped, size)
-    return size
+    return write_words(heap, out, record + 1 + skipped, heap[record] - skipped)
 
 
 @add.of(PickedRecord)

@@ -4,7 +4,7 @@ import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline
-from stream_dm.state.heap import capacity, reallocate, release
+from stream_dm.state.heap import capacity, check_room, copy_words, reallocate, release
 
 # A queue is three words of a cell: its block, and where its contents start and end in that block.
 QUEUE_WIDTH = 3
@@ -38,6 +38,21 @@ def hash_record(heap: Array, record: int) -> int:
 
 
 @inline
+def hash_in_place(heap: Array, record: int) -> None:
+    """Turns a row's record into one that holds only its hash."""
+    heap[record + 1] = hash_record(heap, record)
+    heap[record] = 1
+
+
+@inline
+def write_words(heap: Array, out: int, source: int, words: int) -> int:
+    """Copies words of any length to scratch space, and returns how many."""
+    check_room(heap, out, words)
+    copy_words(heap, out, source, words)
+    return words
+
+
+@inline
 def queue_words(heap: Array, queue: int) -> int:
     return int(heap[queue + _TAIL] - heap[queue + _HEAD])
 
@@ -62,6 +77,11 @@ def push(heap: Array, queue: int, words: int) -> int:
         heap[queue + _TAIL] = held
     heap[queue + _TAIL] += words
     return queue_end(heap, queue) - words
+
+
+@inline
+def push_record(heap: Array, queue: int, record: int) -> None:
+    copy_words(heap, push(heap, queue, heap[record] + 1), record, heap[record] + 1)
 
 
 @inline

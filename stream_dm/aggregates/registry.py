@@ -6,9 +6,23 @@ from functools import partial
 
 import pyarrow as pa
 
-from stream_dm.aggregates import counts, picks, sums
+from stream_dm.aggregates import (
+    cardinality,
+    counts,
+    ewma,
+    frequency,
+    lists,
+    moments,
+    picks,
+    quantiles,
+    reservoir,
+    sums,
+    top_k,
+    wavelet,
+)
 from stream_dm.aggregates.base import Aggregate
 from stream_dm.aggregates.cells import CellAggregate, Recipe
+from stream_dm.aggregates.distinct import over_distinct_rows
 from stream_dm.aggregates.request import Request
 from stream_dm.errors import UsageError, did_you_mean
 
@@ -21,22 +35,49 @@ class Entry:
     constants: tuple[str, ...] = ()
     """The names of the arguments after those, which are constants."""
     over_only: bool = False
+    distinct: Callable[[Recipe], Recipe] | None = over_distinct_rows
+    """What DISTINCT does to the recipe; None where it is refused."""
+
+
+def _as_it_is(recipe: Recipe) -> Recipe:
+    return recipe
 
 
 _FUNCTIONS = {
     "count": Entry(counts.count),
     "count_if countif": Entry(partial(counts.truths, counts.HOW_MANY)),
-    "bool_and": Entry(partial(counts.truths, counts.ALL)),
-    "bool_or": Entry(partial(counts.truths, counts.ANY)),
+    "bool_and": Entry(partial(counts.truths, counts.ALL), distinct=_as_it_is),
+    "bool_or": Entry(partial(counts.truths, counts.ANY), distinct=_as_it_is),
     "sum": Entry(partial(sums.total, False)),
     "avg mean": Entry(partial(sums.total, True)),
-    "min": Entry(partial(picks.pick, picks.LEAST)),
-    "max": Entry(partial(picks.pick, picks.GREATEST)),
-    "arg_min argmin min_by": Entry(partial(picks.pick, picks.LEAST), columns=2),
-    "arg_max argmax max_by": Entry(partial(picks.pick, picks.GREATEST), columns=2),
-    "first first_value arbitrary": Entry(partial(picks.pick, picks.FIRST, skip_nulls=False)),
-    "last last_value": Entry(partial(picks.pick, picks.LAST, skip_nulls=False)),
-    "any_value": Entry(partial(picks.pick, picks.FIRST)),
+    "min": Entry(partial(picks.pick, picks.LEAST), distinct=_as_it_is),
+    "max": Entry(partial(picks.pick, picks.GREATEST), distinct=_as_it_is),
+    "arg_min argmin min_by": Entry(partial(picks.pick, picks.LEAST), columns=2, distinct=_as_it_is),
+    "arg_max argmax max_by": Entry(partial(picks.pick, picks.GREATEST), columns=2, distinct=_as_it_is),
+    "first first_value arbitrary": Entry(partial(picks.pick, picks.FIRST, skip_nulls=False), distinct=None),
+    "last last_value": Entry(partial(picks.pick, picks.LAST, skip_nulls=False), distinct=None),
+    "any_value": Entry(partial(picks.pick, picks.FIRST), distinct=_as_it_is),
+    "array_agg list": Entry(lists.array_agg, distinct=_as_it_is),
+    "variance var_samp": Entry(partial(moments.spread, sample=True, root=False)),
+    "var_pop": Entry(partial(moments.spread, sample=False, root=False)),
+    "stddev stddev_samp": Entry(partial(moments.spread, sample=True, root=True)),
+    "stddev_pop": Entry(partial(moments.spread, sample=False, root=True)),
+    "corr": Entry(partial(moments.relation, moments.CORRELATION), columns=2),
+    "covar_samp": Entry(partial(moments.relation, moments.SAMPLE_COVARIANCE), columns=2),
+    "covar_pop": Entry(partial(moments.relation, moments.POPULATION_COVARIANCE), columns=2),
+    "regr_slope": Entry(partial(moments.relation, moments.SLOPE), columns=2),
+    "regr_intercept": Entry(partial(moments.relation, moments.INTERCEPT), columns=2),
+    "median": Entry(quantiles.median),
+    "quantile_cont": Entry(quantiles.quantile_cont, constants=("q",)),
+    "quantile_disc quantile": Entry(quantiles.quantile_disc, constants=("q",)),
+    "ewma": Entry(ewma.ewma, constants=("alpha",), over_only=True, distinct=None),
+    "approx_count_distinct": Entry(cardinality.approx_count_distinct, distinct=_as_it_is),
+    "approx_quantile": Entry(quantiles.approx_quantile, constants=("q",), distinct=None),
+    "approx_histogram": Entry(quantiles.approx_histogram, constants=("bins",), distinct=None),
+    "approx_top_k": Entry(top_k.approx_top_k, constants=("k",), distinct=None),
+    "approx_frequency": Entry(frequency.approx_frequency, over_only=True, distinct=None),
+    "reservoir_sample": Entry(reservoir.reservoir_sample, constants=("n",), distinct=None),
+    "wavelet_synopsis": Entry(wavelet.wavelet_synopsis, constants=("coefficients",), distinct=None),
 }
 
 AGGREGATES: Mapping[str, Entry] = {
@@ -59,4 +100,9 @@ def make_aggregate(
     if (len(argument_types) != entry.columns and not counts_rows) or len(constants) != len(entry.constants):
         arguments = ", ".join([*"xy"[: entry.columns], *entry.constants])
         raise UsageError(f"{name} is called as {name}({arguments}).")
-    return CellAggregate(entry.recipe(Request(name, argument_types, constants, distinct, sliding)))
+    recipe = entry.recipe(Request(name, argument_types, constants, distinct, sliding))
+    if not distinct:
+        return CellAggregate(recipe)
+    if entry.distinct is None:
+        raise UsageError(f"{name} does not take DISTINCT.")
+    return CellAggregate(entry.distinct(recipe))

@@ -34,8 +34,8 @@ class Heap:
             self._mapping = mmap.mmap(-1, reserved_bytes, mmap.MAP_PRIVATE | _NO_RESERVE)
         except OSError as error:
             raise StreamDmError(
-                f"Cannot reserve {reserved_bytes >> 30} GiB of address space for an aggregate: {error.strerror}. "
-                "It takes no memory until used; lift `ulimit -v`, or set vm.overcommit_memory to 0."
+                f"Cannot reserve {reserved_bytes >> 30} GiB of address space: {error.strerror}. "
+                "It takes no memory until used. Lift `ulimit -v`, or set vm.overcommit_memory to 0."
             ) from error
         self.words: Array = np.frombuffer(self._mapping, np.int64)
         self._eighth = len(self.words) // 8
@@ -92,9 +92,10 @@ def output_area(heap: Array) -> int:
 
 @inline
 def check_room(heap: Array, at: int, words: int) -> None:
-    """Stops the run unless `words` fit between `at` and the end of its area."""
+    """Stops the run unless `words` fit between `at` and the end of the work or output area."""
     eighth = len(heap) >> 3
-    if at % eighth + words >= eighth:
+    end = 7 * eighth if at < 7 * eighth else len(heap)
+    if at + words >= end:
         raise StreamDmError(_FULL)
 
 
@@ -150,7 +151,7 @@ def release(heap: Array, slot: int) -> None:
 
 @kernel
 def reallocate(heap: Array, slot: int, words: int, first: int, kept: int) -> int:
-    """Replaces the block at `slot` by one of `words` words that starts with `kept` of its words from `first`."""
+    """Replaces the block at `slot` by one of `words`, which starts with `kept` of its words from `first`."""
     block = allocate(heap, words)
     copy_words(heap, block, heap[slot] + first, kept)
     release(heap, slot)

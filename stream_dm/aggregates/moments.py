@@ -1,0 +1,124 @@
+"""Variance, covariance, correlation and regression, from exact sums of the values and of their products.
+
+The textbook formula cancels badly in floats. Here it is evaluated exactly and rounded once.
+"""
+
+import math
+from typing import NamedTuple
+
+from stream_dm.aggregates.cells import Recipe, add, emit, merge, remove
+from stream_dm.aggregates.exact import add_accumulator, add_float, add_product, comoment, is_finite, rounded
+from stream_dm.aggregates.inputs import encode_floats
+from stream_dm.aggregates.request import Request
+from stream_dm.aggregates.results import DOUBLE
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.state.heap import get_float, set_float
+
+# A cell of one variable ends after _YY.
+_ROWS, _Y, _YY, _X, _XX, _XY = range(6)
+CORRELATION, SLOPE, INTERCEPT, SAMPLE_COVARIANCE, POPULATION_COVARIANCE = range(5)
+
+
+class Spread(NamedTuple):
+    sample: bool
+    root: bool
+
+
+class Relation(NamedTuple):
+    question: int
+
+
+def spread(request: Request, sample: bool, root: bool) -> Recipe:
+    request.require_numbers()
+    return Recipe(Spread(sample, root), 3, encode_floats, DOUBLE, blocks=(_Y, _YY), small=True)
+
+
+def relation(question: int, request: Request) -> Recipe:
+    request.require_numbers()
+    return Recipe(Relation(question), 6, encode_floats, DOUBLE, blocks=(_Y, _YY, _X, _XX, _XY), small=True)
+
+
+@inline
+def _change(heap: Array, cell: int, record: int, sign: int) -> None:
+    y = get_float(heap, record + 1)
+    heap[cell + _ROWS] += sign
+    add_float(heap, cell + _Y, y, sign)
+    add_product(heap, cell + _YY, y, y, sign)
+    if heap[record] == 2:
+        x = get_float(heap, record + 2)
+        add_float(heap, cell + _X, x, sign)
+        add_product(heap, cell + _XX, x, x, sign)
+        add_product(heap, cell + _XY, x, y, sign)
+
+
+def _add(kind: Spread | Relation, heap: Array, cell: int, record: int) -> None:
+    _change(heap, cell, record, 1)
+
+
+def _remove(kind: Spread | Relation, heap: Array, cell: int, record: int) -> None:
+    _change(heap, cell, record, -1)
+
+
+for _kind in (Spread, Relation):
+    add.of(_kind)(_add)
+    remove.of(_kind)(_remove)
+
+
+@inline
+def _merge_sums(heap: Array, cell: int, later: int, last: int) -> None:
+    heap[cell + _ROWS] += heap[later + _ROWS]
+    for word in range(_Y, last + 1):
+        add_accumulator(heap, cell + word, later + word)
+
+
+@merge.of(Spread)
+def _merge_spreads(kind: Spread, heap: Array, cell: int, later: int) -> None:
+    _merge_sums(heap, cell, later, _YY)
+
+
+@merge.of(Relation)
+def _merge_relations(kind: Relation, heap: Array, cell: int, later: int) -> None:
+    _merge_sums(heap, cell, later, _XY)
+
+
+@kernel
+def _scaled_covariance(heap: Array, cell: int, products: int, left: int, right: int) -> float:
+    """The population covariance times the square of the number of rows."""
+    if not (is_finite(heap, cell + left) and is_finite(heap, cell + right)):
+        return math.nan
+    return comoment(heap, heap[cell + _ROWS], cell + products, cell + left, cell + right)
+
+
+@emit.of(Spread)
+def _emit_spread(kind: Spread, heap: Array, cell: int, out: int) -> int:
+    rows = heap[cell + _ROWS]
+    if rows <= kind.sample:
+        return 0
+    variance = _scaled_covariance(heap, cell, _YY, _Y, _Y) / (float(rows) * (rows - kind.sample))
+    set_float(heap, out, math.sqrt(variance) if kind.root else variance)
+    return 1
+
+
+@emit.of(Relation)
+def _emit_relation(kind: Relation, heap: Array, cell: int, out: int) -> int:
+    rows, sample = heap[cell + _ROWS], kind.question == SAMPLE_COVARIANCE
+    if rows <= sample:
+        return 0
+    xy = _scaled_covariance(heap, cell, _XY, _X, _Y)
+    if kind.question >= SAMPLE_COVARIANCE:
+        set_float(heap, out, xy / (float(rows) * (rows - sample)))
+        return 1
+    xx = _scaled_covariance(heap, cell, _XX, _X, _X)
+    if kind.question == CORRELATION:
+        result = xy / (math.sqrt(xx) * math.sqrt(_scaled_covariance(heap, cell, _YY, _Y, _Y)))
+        if abs(result) > 1:
+            result = math.copysign(1.0, result)
+    elif kind.question == SLOPE:
+        result = xy / xx
+    elif xx == 0:
+        return 0
+    else:
+        result = (rounded(heap, cell + _Y) - xy / xx * rounded(heap, cell + _X)) / rows
+    set_float(heap, out, result)
+    return 1
