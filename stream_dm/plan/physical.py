@@ -39,6 +39,8 @@ class Overrides:
     sources: Mapping[str, str] = field(default_factory=dict)
     sinks: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    until_end: bool = False
+    """Whether live streams end and are flushed in this run, so that a query may wait for their end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,8 @@ class Node:
     """A hash of what it computes, unique in the plan, under which its state is saved; None without state."""
     parts: tuple[str, ...] = ()
     """The identities of its aggregate calls, which come and go without changing `identity`."""
+    detail: str = ""
+    """One line on what it does, safe to show."""
 
 
 @dataclass(frozen=True, eq=False)

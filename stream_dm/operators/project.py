@@ -1,0 +1,140 @@
+"""Filters and scalar expressions, in one DuckDB call for each batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, flags, values
+from stream_dm.duck import BatchQuery, quote_name, quote_text, sql_type
+from stream_dm.operators.base import Batch, Operator, Reject
+
+_SHOWN_VALUES = 4
+_SHOWN_CHARACTERS = 80
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A scalar expression over input columns."""
+
+    parts: tuple[str, ...]
+    """SQL text and the names of columns by turns, beginning and ending with text."""
+    type: pa.DataType
+    text: str
+    """What to call it in a dead letter."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.parts[1::2]))
+
+
+class Project(Operator):
+    """Keeps the rows that meet every condition, and gives them the output columns.
+
+    A condition sees only the rows that met those before it, and the outputs only the rows that met all. Every
+    expression runs under TRY, so that a failure costs one row and is the same wherever the batch was cut.
+    """
+
+    def __init__(
+        self, schema: pa.Schema, outputs: Mapping[str, str | Formula], conditions: Sequence[Formula] = ()
+    ) -> None:
+        self._conditions = tuple(conditions)
+        self._formulas = tuple(output for output in outputs.values() if isinstance(output, Formula))
+        self.schema = pa.schema(
+            (name, output.type if isinstance(output, Formula) else schema.field(output).type)
+            for name, output in outputs.items()
+        )
+        self._outputs = tuple(outputs.values())
+        self._picked = list(dict.fromkeys(output for output in self._outputs if isinstance(output, str)))
+        read = dict.fromkeys(name for formula in (*conditions, *self._formulas) for name in formula.columns)
+        # DuckDB's names ignore letter case, and Arrow's do not.
+        self._aliases = {name: f"column {index}" for index, name in enumerate(read)}
+        sent = [(alias, schema.field(name).type) for name, alias in self._aliases.items()]
+        self._sent = pa.schema([("row number", pa.int64()), *sent])
+        self._query: BatchQuery | None = None
+        self._explanations: dict[int, BatchQuery] = {}
+
+    def describe(self) -> str:
+        outputs = (
+            name if isinstance(output, str) or output.text == name else f"{output.text} AS {name}"
+            for name, output in zip(self.schema.names, self._outputs, strict=True)
+        )
+        conditions = "; ".join(condition.text for condition in self._conditions)
+        return f"Project ({', '.join(outputs)})" + f" where {conditions}" * bool(conditions)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        if not len(batch):
+            return Batch.empty(self.schema, batch.times)
+        kept = batch.with_rows(batch.rows.select(self._picked))
+        computed: list[pa.Array] = []
+        if self._conditions or self._formulas:
+            numbers, computed = self._evaluate(batch, reject)
+            if len(numbers) < len(batch):
+                kept = kept.take(numbers)
+        if not self._outputs:
+            return kept.with_rows(batch.rows.select([]).slice(0, len(kept)))
+        results = iter(computed)
+        columns = [kept.rows[output] if isinstance(output, str) else next(results) for output in self._outputs]
+        return kept.with_rows(pa.RecordBatch.from_arrays(columns, schema=self.schema))
+
+    def _evaluate(self, batch: Batch, reject: Reject) -> tuple[Array, list[pa.Array]]:
+        """The numbers of the rows that go on, and the value of each formula in them."""
+        self._query = self._query or BatchQuery(self._sql(), self._sent)
+        result = self._query(self._to_send(batch))
+        # Each attempt is NULL where it failed.
+        attempts = result.columns[1:]
+        if any(attempt.null_count for attempt in attempts):
+            failed = np.zeros(result.num_rows, np.bool_)
+            for attempt in attempts:
+                failed |= flags(attempt.is_null())
+            failures = batch.take(values(result.column(0), np.int64)[failed])
+            culprits = np.argmax([flags(attempt.is_null())[failed] for attempt in attempts], axis=0)
+            reject(failures, "expression", self._explain(failures, culprits))
+            result = result.filter(~failed)
+        computed = [attempt.field(0) for attempt in result.columns[1 + bool(self._conditions) :]]
+        return values(result.column(0), np.int64), computed
+
+    def _to_send(self, batch: Batch) -> pa.RecordBatch:
+        columns = [pa.array(np.arange(len(batch))), *(batch.rows[name] for name in self._aliases)]
+        return pa.RecordBatch.from_arrays(columns, schema=self._sent)
+
+    def _sql(self) -> str:
+        # The struct tells a failure from a NULL result.
+        attempts = [
+            f"TRY(struct_pack(v := CAST({self._text(formula)} AS {sql_type(formula.type)})))"
+            for formula in self._formulas
+        ]
+        if not self._conditions:
+            return f'SELECT "row number", {", ".join(attempts)} FROM batch'
+        # Unlike AND, CASE promises an order. It also keeps DuckDB from handing the filter to Arrow.
+        verdict = "TRUE"
+        for condition in reversed(self._conditions):
+            verdict = f"CASE WHEN {self._text(condition)} THEN {verdict} ELSE FALSE END"
+        selected = ", ".join([f"TRY({verdict})", *attempts])
+        return f'SELECT "row number", {selected} FROM batch WHERE coalesce(TRY({verdict}), TRUE)'
+
+    def _text(self, formula: Formula) -> str:
+        parts = enumerate(formula.parts)
+        return "".join(quote_name(self._aliases[part]) if index % 2 else part for index, part in parts)
+
+    def _explain(self, failures: Batch, culprits: Array) -> pa.Array:
+        """For each row, the expression that failed and the values that it was given."""
+        sent = self._to_send(failures)
+        details = []
+        for culprit in np.unique(culprits).tolist():
+            if culprit not in self._explanations:
+                self._explanations[culprit] = BatchQuery(self._explanation_sql(culprit), self._sent)
+            details.append(self._explanations[culprit](sent.filter(culprits == culprit)).column(0))
+        return pa.concat_arrays(details).take(np.argsort(np.argsort(culprits, kind="stable")))
+
+    def _explanation_sql(self, culprit: int) -> str:
+        attempts = [self._conditions] * bool(self._conditions) + [(formula,) for formula in self._formulas]
+        formulas = attempts[culprit]
+        pieces = [quote_text(f"Cannot compute {' AND '.join(formula.text for formula in formulas)}")]
+        names = list(dict.fromkeys(name for formula in formulas for name in formula.columns))
+        for index, name in enumerate(names[:_SHOWN_VALUES]):
+            value = f"left(CAST({quote_name(self._aliases[name])} AS VARCHAR), {_SHOWN_CHARACTERS})"
+            pieces += [quote_text(f"{',' if index else ' for'} {name} = "), f"coalesce({value}, 'NULL')"]
+        return f"SELECT concat({', '.join(pieces)}) FROM batch"

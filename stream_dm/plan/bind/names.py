@@ -1,0 +1,224 @@
+"""Finds what the names in an expression mean."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+from sqlglot import exp
+
+from stream_dm.errors import did_you_mean
+from stream_dm.plan.bind.functions import check_construct, expand_macro, is_aggregate
+from stream_dm.plan.bind.relation import Field
+from stream_dm.plan.bind.scalars import Scalars
+from stream_dm.plan.expressions import type_name
+from stream_dm.sql.dialect import arguments_given, to_sql
+from stream_dm.sql.errors import SqlError
+
+_LISTED_COLUMNS = 20
+
+
+@dataclass(frozen=True)
+class Item:
+    """One column of a SELECT list. Its tree is in brackets, so that any node within can be replaced."""
+
+    name: str
+    tree: exp.Paren
+
+
+class Names:
+    """Columns come first, then the aliases of earlier items."""
+
+    def __init__(self, scalars: Scalars, fields: Sequence[Field], windows: Sequence[exp.Window] = ()) -> None:
+        self._scalars = scalars
+        self._fields = list(fields)
+        self._by_name: dict[str, list[Field]] = {}
+        for field in fields:
+            self._by_name.setdefault(field.name.lower(), []).append(field)
+        self._aliases: dict[str, Item] = {}
+        self._windows: dict[str, exp.Window] = {}
+        for window in windows:
+            if window.name.lower() in self._windows:
+                raise SqlError(f"There are two windows named {window.name}.", window.this)
+            self._windows[window.name.lower()] = self._spelled_out(window.copy())
+
+    def resolve(self, tree: exp.Expr, aliases_first: Collection[str] = ()) -> exp.Paren:
+        """A copy in which every name is a Reference. Outside aggregates, `aliases_first` mean the alias."""
+        root = exp.Paren(this=tree.copy())
+        stack: list[exp.Expr] = [root]
+        calls = []
+        while stack:
+            node = stack.pop()
+            check_construct(node)
+            if isinstance(node, exp.Column) and not node.is_star:
+                node.replace(self._meaning(node, node.parts, aliases_first))
+            elif isinstance(node, exp.Dot) and (path := _method_receiver(node.this, node)):
+                node.set("this", exp.Paren(this=self._meaning(node, path, aliases_first)))
+                stack.append(node.expression)
+            else:
+                if isinstance(node, exp.Window):
+                    self._spelled_out(node)
+                calls += [node] * isinstance(node, exp.Anonymous)
+                stack += node.iter_expressions(reverse=True)
+        for call in reversed(calls):
+            if definition := expand_macro(call):
+                call.replace(self._scalars.copy(definition, call))
+        return root
+
+    def items(self, written: Sequence[exp.Expr]) -> list[Item]:
+        items: list[Item] = []
+        for node in written:
+            if isinstance(node, exp.Star) or (isinstance(node, exp.Column) and node.is_star):
+                items += self._star(node)
+                continue
+            tree = self.resolve(node.this if isinstance(node, exp.Alias) else node)
+            items.append(Item(node.alias if isinstance(node, exp.Alias) else self._name_of(node, tree), tree))
+            if isinstance(node, exp.Alias):
+                self._aliases[node.alias.lower()] = Item(node.alias, tree.copy())
+        return items
+
+    def field(self, name: exp.Expr, table: str = "") -> Field:
+        found = self._matches(name.name, table)
+        if len({field.column for field in found}) > 1:
+            choices = " or ".join(f"{field.table}.{field.name}" for field in found)
+            raise SqlError(f"{name.name} could be {choices}. Say which.", name)
+        if not found:
+            raise self._unknown(name, table)
+        return found[0]
+
+    def _matches(self, name: str, table: str = "") -> list[Field]:
+        return [field for field in self._by_name.get(name.lower(), ()) if table.lower() in ("", field.table)]
+
+    def _meaning(self, node: exp.Expr, path: Sequence[exp.Expr], aliases_first: Collection[str]) -> exp.Expr:
+        first = path[0].name.lower()
+        if _is_loop_variable(node, first):
+            return exp.Dot.build([part.copy() for part in path]) if path[1:] else path[0].copy()
+        is_table = len(path) > 1 and any(field.table == first for field in self._fields)
+        if is_table and (self._matches(path[1].name, first) or not self._matches(first)):
+            field, rest = self.field(path[1], first), path[2:]
+        elif first in self._aliases and (
+            not self._matches(first) or (first in aliases_first and not _in_aggregate(node))
+        ):
+            tree = self._scalars.copy(self._aliases[first].tree, node)
+            return exp.Dot.build([tree, *(part.copy() for part in path[1:])]) if path[1:] else tree
+        elif len(path) > 1 and not self._matches(first):
+            known = [field.table for field in self._fields] + list(self._by_name)
+            raise SqlError(f"There is no input or column named {path[0].name}.{did_you_mean(first, known)}", node)
+        else:
+            field, rest = self.field(path[0]), path[1:]
+        result: exp.Expr = self._scalars.reference(field.column, node, field.name)
+        kind = field.column.type
+        for part in rest:
+            kind = _member_type(kind, part)
+            result = exp.Dot(this=result, expression=part.copy())
+        return result
+
+    def _unknown(self, name: exp.Expr, table: str) -> SqlError:
+        fields = [field for field in self._fields if table.lower() in ("", field.table)]
+        hint = did_you_mean(name.name, [field.name for field in fields] + [a.name for a in self._aliases.values()])
+        if name.name.lower() in ("window_start", "window_end") and not hint.startswith(" Did you mean window"):
+            hint = " It comes with a window, as in FROM TUMBLE(stream, ts, INTERVAL '1' MINUTE)."
+        elif name.args.get("quoted") and not hint:
+            hint = " Text goes in single quotes."
+        visible = [field.name for field in fields if not field.hidden]
+        if not hint and 0 < len(visible) <= _LISTED_COLUMNS:
+            hint = f" There are: {', '.join(visible)}."
+        return SqlError(f"There is no column {name.name}.{hint}", name)
+
+    def _name_of(self, written: exp.Expr, tree: exp.Paren) -> str:
+        resolved = tree.unnest()
+        if "name" in resolved.meta and isinstance(written.unnest(), exp.Column):
+            return str(resolved.meta["name"])
+        if isinstance(written, exp.Column | exp.Dot) and not written.find(exp.Anonymous):
+            return written.name
+        return to_sql(written)
+
+    def _star(self, node: exp.Expr) -> list[Item]:
+        star, table = (node.this, node.table) if isinstance(node, exp.Column) else (node, "")
+        if set(arguments_given(star)) - {"except_", "replace", "rename"}:
+            raise SqlError("* takes only EXCLUDE, REPLACE and RENAME.", node)
+        fields = [field for field in self._fields if not field.hidden and table.lower() in ("", field.table)]
+        if table and not fields:
+            raise SqlError(
+                f"There is no input named {table}.{did_you_mean(table, (f.table for f in self._fields))}", node
+            )
+        changes = [*(star.args.get("replace") or ()), *(star.args.get("rename") or ())]
+        if unnamed := next((change for change in changes if not isinstance(change, exp.Alias)), None):
+            raise SqlError("Expected .. AS name here.", unnamed)
+        excluded = [self.field(name, name.text("table") or table) for name in star.args.get("except_") or ()]
+        replaced = {self.field(a.args["alias"], table): a.this for a in star.args.get("replace") or ()}
+        renamed = {self.field(a.this, table): a.alias for a in star.args.get("rename") or ()}
+        return [
+            Item(
+                renamed.get(field, field.name),
+                self.resolve(replaced[field])
+                if field in replaced
+                else exp.Paren(this=self._scalars.reference(field.column, node, field.name)),
+            )
+            for field in fields
+            if field not in excluded
+        ]
+
+    def _spelled_out(self, window: exp.Window) -> exp.Window:
+        """Fills in what a window takes from the one that it names."""
+        if name := window.args.get("alias"):
+            if name.name.lower() not in self._windows:
+                raise SqlError(f"There is no window {name.name}.{did_you_mean(name.name, self._windows)}", name)
+            named = self._windows[name.name.lower()].copy()
+            for part in ("partition_by", "order", "spec"):
+                if window.args.get(part) and named.args.get(part):
+                    raise SqlError(f"This repeats a clause that the window {name.name} already has.", name)
+                window.set(part, window.args.get(part) or named.args.get(part))
+            window.set("alias", None)
+        return window
+
+
+def require_distinct_names(items: Sequence[Item]) -> None:
+    seen = set()
+    for item in items:
+        if item.name.lower() in seen:
+            raise SqlError(
+                f"Two columns are named {item.name}. Rename one with AS, or use * EXCLUDE or * REPLACE.", item.tree
+            )
+        seen.add(item.name.lower())
+
+
+def _member_type(kind: pa.DataType | None, name: exp.Expr) -> pa.DataType | None:
+    """The type of a STRUCT's field. Other types are left for DuckDB to judge."""
+    if kind is None or pa.types.is_map(kind):
+        return None
+    if not pa.types.is_struct(kind):
+        raise SqlError(f"{type_name(kind)} has no field {name.name}.", name)
+    for member in kind:
+        if member.name.lower() == name.name.lower():
+            return member.type
+    raise SqlError(f"This STRUCT has no field {name.name}.{did_you_mean(name.name, kind.names)}", name)
+
+
+def _method_receiver(receiver: exp.Expr, call: exp.Dot) -> list[exp.Expr]:
+    """The names before the dot of name.function(), which sqlglot does not take for a column."""
+    if not isinstance(call.expression, exp.Func):
+        return []
+    path: list[exp.Expr] = []
+    while isinstance(receiver, exp.Dot) and isinstance(receiver.expression, exp.Identifier):
+        path.insert(0, receiver.expression)
+        receiver = receiver.this
+    return [receiver, *path] if isinstance(receiver, exp.Identifier) else []
+
+
+def _is_loop_variable(node: exp.Expr, name: str) -> bool:
+    while node.parent:
+        inner, node = node, node.parent
+        variables = node.expressions if isinstance(node, exp.Lambda) else []
+        if isinstance(node, exp.Comprehension) and inner.arg_key != "iterator":
+            variables = [node.expression, node.args.get("position")]
+        if any(variable and variable.name.lower() == name for variable in variables):
+            return True
+    return False
+
+
+def _in_aggregate(node: exp.Expr) -> bool:
+    while node.parent:
+        node = node.parent
+        if is_aggregate(node) or isinstance(node, exp.Filter):
+            return True
+    return False

@@ -1,0 +1,67 @@
+"""CREATE SINK, ALERT and METRIC, and a bare SELECT."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from stream_dm.connector import scheme_of
+from stream_dm.operators.alert import Alert, AlertOptions
+from stream_dm.operators.base import Operator
+from stream_dm.operators.metric import Metric, MetricOptions
+from stream_dm.plan.bind.names import Names
+from stream_dm.plan.bind.query import bind_query
+from stream_dm.plan.bind.relation import Context, Relation
+from stream_dm.plan.bind.settings import Given, endpoint
+from stream_dm.plan.expressions import Column, digest, type_name
+from stream_dm.plan.logical.base import Logical
+from stream_dm.plan.logical.output import Watch, Write
+from stream_dm.plan.physical import Overrides
+from stream_dm.sql.errors import SqlError
+from stream_dm.sql.statements import CreateOutput
+
+
+def bind_output(context: Context, statement: CreateOutput, overrides: Overrides) -> Logical:
+    scalars, name = context.scalars, statement.name.name
+    relation = bind_query(context, statement.query)
+    node, fields = relation.node, {field.name: field.column for field in relation.visible}
+    names = Names(scalars, relation.visible)
+    keys = tuple(dict.fromkeys(names.field(key).name for key in statement.keys))
+    changed = overrides.options.get(name.lower(), {})
+    if statement.kind == "metric":
+        given = Given(scalars, statement.name, statement.options, changed)
+        (options,) = given.parse([MetricOptions])
+        with given.blame(statement.name):
+            return _watch(statement, relation, keys, Metric(_schema(fields), name, keys, options, relation.slide))
+
+    place = endpoint(scalars.environment, statement.url, overrides.sinks.get(name.lower()), reading=False)
+    if not place.connector.sink:
+        raise SqlError(f"{scheme_of(place.url)}:// can be read, but not written to.", place.at)
+    given = Given(scalars, statement.name, statement.options, changed, place.stale)
+    options, *alert_options = given.parse([place.connector.sink_options, *[AlertOptions] * (statement.kind == "alert")])
+    if alert_options:
+        with given.blame(statement.name):
+            alert = Alert(_schema(fields), name, keys, alert_options[0], relation.slide, relation.timed)
+        node = _watch(statement, relation, keys, alert)
+        fields = {column.name: column for column in node.makes}
+    with given.blame(place.at):
+        sink = place.connector.sink(place.url, options, _schema(fields))
+    return Write(inputs=(node,), statement=name, fields=fields, url=place.shown, sink=sink)
+
+
+def _watch(statement: CreateOutput, relation: Relation, keys: tuple[str, ...], operator: Operator) -> Watch:
+    fields = {field.name: field.column for field in relation.visible}
+    identity = digest(statement.kind, statement.name.name.lower(), [type_name(fields[key].type) for key in keys])
+    return Watch(
+        inputs=(relation.node,),
+        statement=statement.name.name,
+        kind=statement.kind,
+        identity=identity,
+        fields=fields,
+        keys=keys,
+        operator=operator,
+        outputs=tuple(Column(digest(identity, field.name), field.type, field.name) for field in operator.schema),
+    )
+
+
+def _schema(fields: Mapping[str, Column]) -> pa.Schema:
+    return pa.schema((name, column.type) for name, column in fields.items())

@@ -1,0 +1,139 @@
+"""OVER: frames of earlier rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from sqlglot import exp
+
+from stream_dm.plan.bind.calls import BoundCall, bind_call, called, require_bounded_memory, require_stream_order
+from stream_dm.plan.bind.functions import function_name
+from stream_dm.plan.bind.relation import Context, Relation
+from stream_dm.plan.expressions import Expression, digest
+from stream_dm.plan.logical.frame import Extent, Frame
+from stream_dm.sql.errors import SqlError, offset_of
+
+_BY_TIME = "OVER goes through rows in the order of time. Write ORDER BY and the time column alone, or leave it out."
+_NO_FUTURE = "A frame cannot hold rows that have not come yet. End it at CURRENT ROW or earlier."
+
+
+@dataclass
+class _Draft:
+    extent: Extent
+    keys: list[Expression]
+    offset: int
+    calls: list[BoundCall] = field(default_factory=list)
+
+
+def frames(context: Context, relation: Relation, trees: Sequence[exp.Paren]) -> Relation:
+    """Computes every OVER in `trees`, and changes them so that they use the results."""
+    # A frame over the alias of another comes after it.
+    while innermost := [
+        w for tree in trees for w in tree.find_all(exp.Window) if len(list(w.find_all(exp.Window))) == 1
+    ]:
+        drafts: dict[str, _Draft] = {}
+        for window in innermost:
+            window.replace(_result(context, relation, window, drafts))
+        known = relation.node.columns
+        needed = [[call for call in draft.calls if call.output not in known] for draft in drafts.values()]
+        inputs = [key for draft in drafts.values() for key in draft.keys]
+        relation = context.computed(relation, inputs + [part for calls in needed for c in calls for part in c.inputs])
+        for (identity, draft), calls in zip(drafts.items(), needed, strict=True):
+            if calls:
+                node = Frame(
+                    inputs=(relation.node,),
+                    statement=context.statement,
+                    identity=identity,
+                    extent=draft.extent,
+                    keys=tuple(key.output for key in draft.keys),
+                    calls={call.output: call.call for call in calls},
+                    offset=draft.offset,
+                )
+                relation = replace(relation, node=node)
+    return relation
+
+
+def _result(context: Context, relation: Relation, window: exp.Window, drafts: dict[str, _Draft]) -> exp.Expr:
+    scalars = context.scalars
+    keys = list(dict.fromkeys(scalars.expression(key) for key in window.args.get("partition_by") or ()))
+    function = called(window.this)
+    name = function_name(function)
+    if order := window.args.get("order"):
+        ranks = name == "row_number" and any(key.output in relation.times for key in keys)
+        if ranks:
+            raise SqlError("Ranking the rows of a window (top-N) is not supported.", order)
+        require_stream_order(scalars, relation, order, _BY_TIME)
+
+    def aggregate(node: exp.Expr, extent: Extent) -> exp.Expr:
+        identity = digest("frame", relation.lineage, vars(extent), [key.output.lineage for key in keys])
+        call = bind_call(scalars, relation, node, identity, extent.sliding)
+        drafts.setdefault(identity, _Draft(extent, keys, offset_of(window))).calls.append(call)
+        return scalars.reference(call.output, window)
+
+    def call_of(name: str, *arguments: exp.Expr) -> exp.Expr:
+        call = exp.Anonymous(this=name, expressions=[argument.copy() for argument in arguments])
+        call.meta["start"] = offset_of(window)
+        return call
+
+    if name == "row_number":
+        if function.expressions or function is not window.this:
+            raise SqlError("Write row_number() OVER (..).", function)
+        return aggregate(call_of("count"), Extent("rows", None))
+    if name == "lag":
+        value, back, default = _lag_arguments(context, window.this)
+        extent, counted = Extent("rows", back, back), []
+        if window.this.find(exp.IgnoreNulls):
+            extent, counted, value = Extent("rows", None, 1), [value], exp.IgnoreNulls(this=value.copy())
+        earlier = aggregate(call_of("last", value), extent)
+        if default is None:
+            return earlier
+        exists = exp.GT(this=aggregate(call_of("count", *counted), extent), expression=exp.Literal.number(0))
+        return exp.Paren(this=exp.Case(ifs=[exp.If(this=exists, true=earlier)], default=default.copy()))
+    extent = _extent(context, relation, window, keys)
+    if extent.start is None:
+        require_bounded_memory(relation, window.this, "Bound the frame (RANGE INTERVAL '1' HOUR PRECEDING)")
+    return aggregate(window.this, extent)
+
+
+def _lag_arguments(context: Context, node: exp.Expr) -> tuple[exp.Expr, int, exp.Expr | None]:
+    arguments = [a.this if isinstance(a, exp.IgnoreNulls | exp.RespectNulls) else a for a in called(node).expressions]
+    if not 1 <= len(arguments) <= 3 or node.find(exp.Filter, exp.Distinct, exp.Order):
+        raise SqlError("Write lag(value), lag(value, rows) or lag(value, rows, default).", node)
+    back = context.scalars.count(arguments[1]) if arguments[1:] else 1
+    if back != 1 and node.find(exp.IgnoreNulls):
+        raise SqlError("With IGNORE NULLS, lag() goes back by one value only.", arguments[1])
+    return arguments[0], back, arguments[2] if arguments[2:] else None
+
+
+def _extent(context: Context, relation: Relation, window: exp.Window, keys: Sequence[Expression]) -> Extent:
+    spec = window.args.get("spec")
+    if not spec:
+        if any(key.output in relation.times for key in keys):
+            # The rows of such a partition share one time, so they are all peers.
+            return Extent("range", 0)
+        return Extent("range" if window.args.get("order") else "rows", None)
+    kind, excluded = spec.text("kind").lower() or str(spec.args.get("kind")).lower(), spec.text("exclude").upper()
+    if kind not in ("rows", "range"):
+        raise SqlError("A frame is of ROWS or of a RANGE.", spec)
+    if excluded not in ("", "NO OTHERS", "CURRENT ROW"):
+        raise SqlError("A frame can EXCLUDE only the CURRENT ROW.", spec)
+    if kind == "range" and not relation.timed:
+        raise SqlError("These rows have no time. Declare a WATERMARK on the stream, or use ROWS.", spec)
+    start, end = (_bound(context, spec, side, kind) for side in ("start", "end"))
+    if end is None:
+        raise SqlError("A frame cannot end at UNBOUNDED PRECEDING.", spec)
+    if start is not None and start < end:
+        raise SqlError("This frame ends before it starts. Write the earlier bound first.", spec)
+    return Extent("rows" if kind == "rows" else "range", start, end, excluded == "CURRENT ROW")
+
+
+def _bound(context: Context, spec: exp.Expr, side: str, kind: str) -> int | None:
+    value, direction = spec.args.get(side), str(spec.args.get(f"{side}_side")).upper()
+    if direction == "FOLLOWING":
+        raise SqlError(_NO_FUTURE, value if isinstance(value, exp.Expr) else spec)
+    if value == "CURRENT ROW" or (value is None and side == "end"):
+        return 0
+    if direction != "PRECEDING" or value is None:
+        raise SqlError("Expected CURRENT ROW or .. PRECEDING.", spec)
+    if isinstance(value, str):
+        return None
+    return context.scalars.count(value) if kind == "rows" else context.scalars.duration(value)

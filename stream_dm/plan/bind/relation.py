@@ -1,0 +1,120 @@
+"""What a stream, view or query looks like to the SQL that reads it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from sqlglot import exp
+
+from stream_dm.errors import did_you_mean
+from stream_dm.plan.bind.scalars import Scalars
+from stream_dm.plan.expressions import Column, Expression, Time, digest
+from stream_dm.plan.logical.base import Logical
+from stream_dm.plan.logical.scalar import Compute, Filter
+from stream_dm.plan.logical.window import Shape
+from stream_dm.sql.errors import SqlError
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    column: Column
+    table: str = ""
+    """The lower-case name that may qualify it."""
+    hidden: bool = False
+    """Whether * leaves it out."""
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """A window named in FROM. What it does depends on whether GROUP BY follows."""
+
+    shape: Shape
+    bounds: Mapping[str, Column]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Relation:
+    node: Logical
+    fields: tuple[Field, ...]
+    rows: frozenset[str]
+    """The lineage of where the rows come from, and of each condition that they met."""
+    times: Mapping[Column, Time]
+    """The columns that carry the rows' time, the foremost first."""
+    endless: bool
+    timed: bool
+    """Whether time passes from row to row."""
+    slide: int | None = None
+    """The time between the results of the last window."""
+    window: Windowing | None = None
+
+    @property
+    def visible(self) -> list[Field]:
+        return [field for field in self.fields if not field.hidden]
+
+    @property
+    def lineage(self) -> str:
+        return digest(sorted(self.rows))
+
+    def called(self, table: str) -> "Relation":
+        return replace(self, fields=tuple(replace(field, table=table.lower()) for field in self.fields))
+
+    def time_of(self, column: Column, at: exp.Expr) -> Time:
+        """The time that a window or frame goes by."""
+        if column in self.times:
+            return self.times[column]
+        carriers = [field.name for field in self.fields if field.column in self.times]
+        name = next((field.name for field in self.fields if field.column == column), column.name)
+        advice = f"Declare WATERMARK FOR {name} AS {name} - INTERVAL '5' SECOND on the stream"
+        if carriers and carriers[0] == "_timestamp":
+            advice += ", or use _timestamp for the time of arrival"
+        elif carriers:
+            advice = f"Use {' or '.join(carriers)}"
+        elif self.times:
+            advice = f"Select {next(iter(self.times)).name} in the query that this one reads, and use that"
+        raise SqlError(f"These rows are not in the order of {name}. {advice}.", at)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the statement being bound can see."""
+
+    scalars: Scalars
+    statement: str
+    relations: Mapping[str, tuple[str, Relation]]
+    """Names as declared and what they stand for, by lower-case name."""
+    unreadable: Mapping[str, str]
+    """Why each of the file's other names cannot be read."""
+
+    def relation(self, name: exp.Expr) -> Relation:
+        key = name.name.lower()
+        if key in self.relations:
+            return self.relations[key][1].called(key)
+        hint = did_you_mean(name.name, (declared for declared, _ in self.relations.values()))
+        raise SqlError(self.unreadable.get(key, f"There is no stream, view or model named {name.name}.{hint}"), name)
+
+    def computed(self, relation: Relation, expressions: Iterable[Expression]) -> Relation:
+        new = tuple(dict.fromkeys(e for e in expressions if e.output not in relation.node.columns))
+        if not new:
+            return relation
+        return replace(relation, node=Compute(inputs=(relation.node,), statement=self.statement, expressions=new))
+
+    def filtered(self, relation: Relation, trees: Iterable[exp.Expr]) -> Relation:
+        conditions = tuple(self.scalars.condition(tree) for tree in trees)
+        if not conditions:
+            return relation
+        node = Filter(inputs=(relation.node,), statement=self.statement, conditions=conditions)
+        return replace(relation, node=node, rows=relation.rows | {c.output.lineage for c in conditions})
+
+
+def conjuncts(tree: exp.Expr | None) -> list[exp.Expr]:
+    """The conditions that AND joins, in order."""
+    found: list[exp.Expr] = []
+    stack = [tree] if tree else []
+    while stack:
+        node = stack.pop().unnest()
+        if isinstance(node, exp.And):
+            stack += [node.expression, node.this]
+        else:
+            found.append(node)
+    return found

@@ -1,0 +1,98 @@
+"""URLs and WITH options, after what the command line changes in them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sqlglot import exp
+
+from stream_dm.connector import Connector, find_connector
+from stream_dm.errors import UsageError, did_you_mean
+from stream_dm.options import Options
+from stream_dm.plan.bind.scalars import Scalars
+from stream_dm.sql.errors import SqlError, blame
+from stream_dm.sql.secrets import Environment, safe_url
+from stream_dm.sql.statements import Settings
+
+_NAMES_A_FORMAT = re.compile(r"[^:]*\.(csv|tsv|json|jsonl|ndjson|parquet)(\.gz)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    shown: str
+    connector: Connector
+    at: exp.Expr | None
+    """None when the URL is from the command line."""
+    stale: frozenset[str] = frozenset()
+    """The options that were meant for the URL which the command line replaced."""
+
+
+def endpoint(environment: Environment, written: exp.Expr | None, override: str | None, reading: bool) -> Endpoint:
+    """`written` is None for standard output."""
+    text = written.name if written else "-"
+    if override is None:
+        with blame(written):
+            url = environment.url(environment.expand(text))
+            return Endpoint(url, safe_url(text), find_connector(url), written)
+    with blame(None):
+        connector = find_connector(environment.url(override))
+    stale = {"format"} if _NAMES_A_FORMAT.fullmatch(override) else set()
+    # A backtest must run without the variables that only production has.
+    with suppress(UsageError):
+        old = find_connector(text if re.match(r"\w+://", text) else environment.expand(text))
+        had, has = (c.source_options if reading else c.sink_options for c in (old, connector))
+        stale |= had.model_fields.keys() - has.model_fields.keys()
+    return Endpoint(override, safe_url(override), connector, None, frozenset(stale))
+
+
+class Given:
+    """The settings of one statement."""
+
+    def __init__(
+        self,
+        scalars: Scalars,
+        name: exp.Expr,
+        written: Settings,
+        overrides: Mapping[str, str],
+        stale: frozenset[str] = frozenset(),
+    ) -> None:
+        self._name = name
+        self._values: dict[str, Any] = {}
+        self._offsets: dict[str, int | None] = {}
+        overrides = {key.lower(): value for key, value in overrides.items()}
+        for key, setting in written.items():
+            if key not in overrides and key.partition(".")[0] not in stale:
+                self._add(scalars.environment, key, scalars.constant(setting.value), setting.offset)
+        for key, value in overrides.items():
+            self._add(scalars.environment, key, value, None)
+
+    def parse(self, classes: Sequence[type[Options]]) -> list[Any]:
+        """Each class gets the settings that it has a field for. One that allows any name gets them all."""
+        known = [name for options in classes for name in options.model_fields]
+        is_open = [options.model_config.get("extra") == "allow" for options in classes]
+        for key, offset in self._offsets.items():
+            if key.partition(".")[0] not in known and not any(is_open):
+                hint = did_you_mean(key, known) or f" Known: {', '.join(dict.fromkeys(known)) or 'none'}."
+                raise SqlError(f"{self._name.name} has no setting {key}.{hint}", offset)
+        with self.blame(self._name):
+            return [
+                options.parse({k: v for k, v in self._values.items() if takes_all or k in options.model_fields})
+                for options, takes_all in zip(classes, is_open, strict=True)
+            ]
+
+    def blame(self, at: exp.Expr | None) -> AbstractContextManager[None]:
+        return blame(at, self._offsets)
+
+    def _add(self, environment: Environment, key: str, value: object, offset: int | None) -> None:
+        environment.note_option(key, value)
+        group, dot, member = key.partition(".")
+        if (group in self._offsets and dot) or (group in self._values and not dot):
+            raise SqlError(f"{group} is given both alone and with a dot.", offset)
+        self._offsets[key] = offset
+        if dot:
+            self._values.setdefault(group, {})[member] = value
+        else:
+            self._values[key] = value

@@ -1,0 +1,104 @@
+"""CREATE STREAM."""
+
+import posixpath
+
+import pyarrow as pa
+from sqlglot import exp
+
+from stream_dm.columns import TIMESTAMP
+from stream_dm.connector import scheme_of
+from stream_dm.formats.decoder import Decoder, FormatOptions
+from stream_dm.plan.bind.names import Names
+from stream_dm.plan.bind.relation import Context, Field, Relation
+from stream_dm.plan.bind.settings import Given, endpoint
+from stream_dm.plan.expressions import ARRIVAL, Column, Expression, Time, digest, type_name
+from stream_dm.plan.logical.scan import Scan
+from stream_dm.plan.physical import METADATA, Overrides, Stream, TimeOptions
+from stream_dm.sql.errors import SqlError, blame
+from stream_dm.sql.statements import ComputedColumn, CreateStream, StoredColumn
+
+
+def bind_stream(context: Context, statement: CreateStream, overrides: Overrides) -> Relation:
+    scalars, name = context.scalars, statement.name.name
+    _check_names(statement)
+    stored = [column for column in statement.columns if isinstance(column, StoredColumn)]
+    declared = pa.schema(pa.field(c.name.name, scalars.declared_type(c.type), not c.not_null) for c in stored)
+    decoded = {field.name: _source_column(name, field) for field in declared}
+    metadata = {field.name: _source_column(name, field) for field in METADATA}
+    hidden = [Field(key, column, name.lower(), hidden=True) for key, column in metadata.items()]
+    names = Names(scalars, [*(Field(key, column, name.lower()) for key, column in decoded.items()), *hidden])
+    computed = [column for column in statement.columns if isinstance(column, ComputedColumn)]
+    items = names.items([exp.Alias(this=column.expression, alias=column.name) for column in computed])
+    expressions = {key: Expression.of(column) for key, column in decoded.items()}
+    expressions |= {item.name: scalars.expression(item.tree, item.name) for item in items}
+    time, delay = _watermark(context, statement, names, metadata["_late"])
+
+    place = endpoint(scalars.environment, statement.url, overrides.sources.get(name.lower()), reading=True)
+    if not place.connector.source:
+        raise SqlError(f"{scheme_of(place.url)}:// can be written to, but not read.", place.at)
+    given = Given(scalars, statement.name, statement.options, overrides.options.get(name.lower(), {}), place.stale)
+    time_options, format_options, options = given.parse([TimeOptions, FormatOptions, place.connector.source_options])
+    with given.blame(place.at):
+        source = place.connector.source(place.url, options)
+    with blame(statement.name):
+        decoder = Decoder(name, declared, declared.names, format_options, source.format)
+    identity = _identity(place.url)
+    stream = Stream(name, place.shown, identity, source, decoder, (), None, declared, None, delay, time_options, None)
+    scan = Scan(
+        inputs=(),
+        statement=name,
+        stream=stream,
+        declared=declared,
+        format=format_options,
+        decoded=tuple(decoded.values()),
+        metadata=metadata,
+        time=time,
+    )
+    fields = (*(Field(c.name.name, expressions[c.name.name].output) for c in statement.columns), *hidden)
+    times = {time.output: Time(time.output)} if time else {metadata["_timestamp"]: ARRIVAL} if source.live else {}
+    rows = frozenset([digest("stream", name.lower(), time and time.output.lineage)])
+    # Standard input is live, but a pipe ends.
+    endless = source.live and place.url != "-" and not overrides.until_end
+    return context.computed(Relation(scan, fields, rows, times, endless, bool(times)), expressions.values())
+
+
+def _check_names(statement: CreateStream) -> None:
+    seen = set()
+    for column in statement.columns:
+        name = column.name.name.lower()
+        if name in METADATA.names:
+            raise SqlError(
+                f"Every stream has {name}, without declaring it. To have it in *, write: my{name} AS {name}.",
+                column.name,
+            )
+        if name in seen:
+            raise SqlError(f"Two columns are named {column.name.name}.", column.name)
+        seen.add(name)
+
+
+def _source_column(stream: str, field: pa.Field) -> Column:
+    return Column(digest("column", stream.lower(), field.name.lower(), type_name(field.type)), field.type, field.name)
+
+
+def _watermark(context: Context, statement: CreateStream, names: Names, late: Column) -> tuple[Expression | None, int]:
+    if not statement.watermark:
+        return None, 0
+    name, delay = statement.watermark.column, statement.watermark.delay
+    time = context.scalars.expression(names.resolve(exp.Column(this=name)), name.name)
+    if time.output.type != TIMESTAMP:
+        raise SqlError(
+            f"{name.name} is {type_name(time.output.type)}, and a WATERMARK needs a TIMESTAMP. "
+            "Declare it as TIMESTAMP, which also reads numbers since the epoch, or compute one: name AS expression.",
+            name,
+        )
+    if late in time.columns:
+        raise SqlError("A row's time cannot depend on whether it is late.", name)
+    return time, context.scalars.duration(delay) if delay else 0
+
+
+def _identity(url: str) -> str:
+    """The scheme and the topic or path, which stay when hosts and credentials change."""
+    if "://" not in url:
+        return digest(scheme_of(url), posixpath.normpath(url))
+    host, _, path = url.partition("://")[2].partition("?")[0].rpartition("@")[2].partition("/")
+    return digest(scheme_of(url), path or host)

@@ -1,0 +1,106 @@
+"""What rules and lowering need to know of a logical node.
+
+Nodes neither pick nor rename columns: names exist only while statements are bound, and each column is carried
+for as long as something above reads it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
+
+from stream_dm.plan.expressions import Column
+
+if TYPE_CHECKING:
+    from stream_dm.plan.lowering import Edge, Lowering
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Logical(ABC):
+    inputs: tuple["Logical", ...]
+    statement: str
+    columns: frozenset[Column] = field(init=False)
+
+    needs_order: ClassVar[bool] = True
+    filters_pass: ClassVar[bool] = False
+    """Whether a filter on the columns of its one input may as well come before it."""
+
+    def __post_init__(self) -> None:
+        carried = (source.columns for source in self.inputs if self.carries_input)
+        object.__setattr__(self, "columns", frozenset(self.makes).union(*carried))
+
+    @property
+    def carries_input(self) -> bool:
+        """Whether the output has the columns of the inputs."""
+        return True
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return ()
+
+    @property
+    @abstractmethod
+    def reads(self) -> Sequence[Column]:
+        """The input columns that it uses itself."""
+
+    @property
+    def signature(self) -> Hashable:
+        """Nodes of one class, inputs and signature can be `merged`."""
+        return self
+
+    def merged(self, other: Self) -> Self:
+        return self
+
+    def pruned(self, wanted: Collection[Column]) -> Self | None:
+        """Without the work that `wanted` does not need; None when the input alone will do."""
+        return self
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def lower(self, lowering: "Lowering", edges: Sequence["Edge"]) -> "Edge": ...
+
+    def over(self, *inputs: "Logical") -> Self:
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
+
+    def needs(self, wanted: Collection[Column]) -> set[Column]:
+        """The columns that it takes from its inputs, in order to give the `wanted` ones."""
+        return {*self.reads, *(set(wanted).difference(self.makes) if self.carries_input else ())}
+
+
+# The nodes that run whether or not anything reads them: outputs and models.
+Roots: TypeAlias = tuple[Logical, ...]
+
+
+def walk(roots: Roots) -> list[Logical]:
+    """Every node once, each after its inputs."""
+    order: dict[Logical, None] = {}
+    stack = list(reversed(roots))
+    while stack:
+        waiting = [source for source in stack[-1].inputs if source not in order]
+        if waiting:
+            stack += reversed(waiting)
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def readers(roots: Roots) -> dict[Logical, list[Logical]]:
+    found: dict[Logical, list[Logical]] = {node: [] for node in walk(roots)}
+    for node in found:
+        for source in node.inputs:
+            found[source].append(node)
+    return found
+
+
+def rewrite(roots: Roots, change: Callable[[Logical, Sequence[Logical]], Logical]) -> Roots:
+    """A new plan, from `change(old node, its new inputs)`."""
+    new: dict[Logical, Logical] = {}
+    for node in walk(roots):
+        new[node] = change(node, [new[source] for source in node.inputs])
+    return tuple(new[root] for root in roots)
+
+
+def names_of(columns: Iterable[Column]) -> str:
+    return ", ".join(column.name for column in columns)

@@ -1,0 +1,75 @@
+"""Aggregates OVER a frame of earlier rows."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from stream_dm.operators import frames
+from stream_dm.options import format_duration
+from stream_dm.plan.expressions import Column
+from stream_dm.plan.logical.base import Logical, names_of
+from stream_dm.plan.logical.calls import Call, lower_calls
+from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.sql.errors import blame
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A frame's bounds, in microseconds or rows before the current row."""
+
+    unit: Literal["range", "rows"]
+    start: int | None
+    end: int = 0
+    exclude_current: bool = False
+
+    @property
+    def sliding(self) -> bool:
+        return self.start is not None or self.exclude_current
+
+    def describe(self) -> str:
+        spell = format_duration if self.unit == "range" else str
+        text = f"{self.unit} {'unbounded' if self.start is None else spell(self.start)}"
+        return text + f" to {spell(self.end)}" * bool(self.end) + " without the current row" * self.exclude_current
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Frame(Logical):
+    identity: str
+    extent: Extent
+    keys: tuple[Column, ...]
+    calls: Mapping[Column, Call]
+    offset: int
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return list(self.calls)
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [*self.keys, *(column for call in self.calls.values() for column in call.reads)]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.identity
+
+    def merged(self, other: Self) -> Self:
+        return replace(self, calls={**self.calls, **other.calls})
+
+    def pruned(self, wanted: Collection[Column]) -> Self | None:
+        kept = {output: call for output, call in self.calls.items() if output in wanted}
+        return replace(self, calls=kept) if kept else None
+
+    def describe(self) -> str:
+        by = f" by {names_of(self.keys)}" if self.keys else ""
+        return f"Frame {self.extent.describe()}{by}: {names_of(self.calls)}"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge, extent = lowering.settled(self, edges[0]), self.extent
+        names = {**edge.names, **unique_names(self.calls, edge.schema.names)}
+        calls = lower_calls(self.calls, names, extent.sliding)
+        keys = tuple(names[key] for key in self.keys)
+        with blame(self.offset):
+            operator = frames.Frame(
+                edge.schema, keys, calls, extent.unit, extent.start, extent.end, extent.exclude_current
+            )
+        return Edge(lowering.add(self, operator, [edge], "frame", self.identity, [c.identity for c in calls]), names)

@@ -1,0 +1,65 @@
+"""Sinks, alerts and metrics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stream_dm.connector import Sink
+from stream_dm.operators.base import Operator
+from stream_dm.plan.expressions import Column
+from stream_dm.plan.logical.base import Logical
+from stream_dm.plan.lowering import Edge, Lowering
+from stream_dm.plan.physical import Destination
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Write(Logical):
+    fields: Mapping[str, Column]
+    url: str
+    sink: Sink
+
+    needs_order = False
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return list(self.fields.values())
+
+    def describe(self) -> str:
+        return f"Write {self.statement} ({', '.join(self.fields)}) into {self.url}"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge = lowering.exactly(self, edges[0], self.fields)
+        lowering.destinations.append(Destination(self.statement, self.url, edge.source, self.sink))
+        return edge
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Watch(Logical):
+    """An alert or a metric."""
+
+    kind: str
+    identity: str
+    fields: Mapping[str, Column]
+    keys: tuple[str, ...]
+    operator: Operator
+    outputs: tuple[Column, ...]
+
+    @property
+    def carries_input(self) -> bool:
+        return False
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return self.outputs
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return list(self.fields.values())
+
+    def describe(self) -> str:
+        by = f" by {', '.join(self.keys)}" if self.keys else ""
+        return f"{self.kind.capitalize()} {self.statement} ({', '.join(self.fields)}){by}"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge = lowering.exactly(self, edges[0], self.fields)
+        node = lowering.add(self, self.operator, [edge], self.kind, self.identity)
+        return Edge(node, {column: column.name for column in self.outputs})

@@ -1,0 +1,71 @@
+"""Filters and computed columns. Neighbours become one Project."""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from stream_dm.plan.expressions import Column, Expression
+from stream_dm.plan.logical.base import Logical
+from stream_dm.plan.lowering import Edge, Lowering
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Filter(Logical):
+    conditions: tuple[Expression, ...]
+    """In order: each may rely on those before it."""
+
+    needs_order = False
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [column for condition in self.conditions for column in condition.columns]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.conditions
+
+    def describe(self) -> str:
+        return f"Filter {'; '.join(condition.text for condition in self.conditions)}"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge = edges[0]
+        for condition in self.conditions:
+            edge = lowering.bounded(self, edge)
+            edge = replace(edge, conditions=(*edge.conditions, condition.inlined(edge.pending)))
+        return edge
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Compute(Logical):
+    expressions: tuple[Expression, ...]
+
+    needs_order = False
+    filters_pass = True
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return [expression.output for expression in self.expressions]
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [column for expression in self.expressions for column in expression.columns]
+
+    @property
+    def signature(self) -> Hashable:
+        return frozenset(self.expressions)
+
+    def pruned(self, wanted: Collection[Column]) -> Self | None:
+        kept = tuple(expression for expression in self.expressions if expression.output in wanted)
+        return replace(self, expressions=kept) if kept else None
+
+    def describe(self) -> str:
+        shown = (
+            expression.text + f" AS {expression.output.name}" * (expression.output.name != expression.text)
+            for expression in self.expressions
+        )
+        return f"Compute {', '.join(shown)}"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge = lowering.bounded(self, edges[0])
+        added = {expression.output: expression.inlined(edge.pending) for expression in self.expressions}
+        return replace(edge, pending={**edge.pending, **added})

@@ -1,0 +1,72 @@
+"""Reading a stream."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import pyarrow as pa
+
+from stream_dm.formats.decoder import Decoder, FormatOptions
+from stream_dm.operators.project import Project
+from stream_dm.plan.expressions import Column, Expression
+from stream_dm.plan.logical.base import Logical, names_of
+from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.plan.physical import Stream
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Scan(Logical):
+    stream: Stream
+    """As declared. Lowering fills in what depends on its readers."""
+    declared: pa.Schema
+    format: FormatOptions
+    decoded: tuple[Column, ...]
+    metadata: Mapping[str, Column]
+    time: Expression | None
+    """The WATERMARK column. It is computed here, as rows are put in order by it; the others are left to Compute."""
+
+    needs_order = False
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return [*self.decoded, *self.metadata.values(), *([self.time.output] if self.time else [])]
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return ()
+
+    def pruned(self, wanted: Collection[Column]) -> Self:
+        needed = {*wanted, *self._time_inputs}
+        kept = (column for column in self.decoded if column in needed or not self.declared.field(column.name).nullable)
+        return replace(self, decoded=tuple(kept))
+
+    def describe(self) -> str:
+        return f"Scan {self.stream.name} ({names_of(self.decoded)})"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        wanted = {*lowering.wanted[self], *([self.time.output] if self.time else [])}
+        late = self.metadata["_late"]
+        metadata = [column for column in self.metadata.values() if column in {*wanted, *self._time_inputs} - {late}]
+        names = unique_names(self.makes)
+        compute = None
+        if self.time and self.time.output not in self.time.columns:
+            given = pa.schema((column.name, column.type) for column in (*self.decoded, *metadata))
+            computed = {names[self.time.output]: self.time.formula(names)}
+            compute = Project(given, {**{name: name for name in given.names}, **computed})
+        names = {column: name for column, name in names.items() if column in wanted}
+        fields = pa.schema(self.declared.field(column.name) for column in self.decoded)
+        stream = replace(
+            self.stream,
+            decoder=Decoder(self.stream.name, fields, self.declared.names, self.format, self.stream.source.format),
+            metadata=tuple(column.name for column in metadata),
+            compute=compute,
+            schema=pa.schema((name, column.type) for column, name in names.items()),
+            time=names[self.time.output] if self.time else None,
+            clock=lowering.clock(self, late in wanted or self.stream.options.sort),
+        )
+        lowering.streams.append(stream)
+        return Edge(stream, names)
+
+    @property
+    def _time_inputs(self) -> Sequence[Column]:
+        return self.time.columns if self.time else ()

@@ -1,0 +1,151 @@
+"""GROUP BY in every kind of window, and windows that only label rows."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import pyarrow as pa
+
+from stream_dm.aggregates.base import AggregateCall
+from stream_dm.operators import windows
+from stream_dm.operators.base import Operator
+from stream_dm.options import format_duration
+from stream_dm.plan.expressions import ARRIVAL, Column, Time, digest
+from stream_dm.plan.logical.base import Logical, names_of
+from stream_dm.plan.logical.calls import Call, lower_calls
+from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.sql.errors import blame
+
+BOUNDS = ("window_start", "window_end")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How rows are cut into windows."""
+
+    kind: Literal["time", "session", "rows", "totals"]
+    size: int = 0
+    """Microseconds or rows; for sessions, the gap."""
+    slide: int = 0
+    """For totals, the time between results, or 0 for one result at the end."""
+    time: Time = ARRIVAL
+    timezone: str | None = None
+
+    @property
+    def lineage(self) -> str:
+        # How often totals are shown does not change what they hold.
+        slide = 0 if self.kind == "totals" else self.slide
+        return digest(self.kind, self.size, slide, [c.lineage for c in self.time.columns], self.timezone)
+
+    def describe(self) -> str:
+        if self.kind == "totals":
+            return "since the start" + f" every {format_duration(self.slide)}" * bool(self.slide)
+        size, slide = (f"{n} rows" if self.kind == "rows" else format_duration(n) for n in (self.size, self.slide))
+        text = f"session {size}" if self.kind == "session" else f"tumble {size}"
+        if self.slide not in (0, self.size):
+            text = f"hop {size} every {slide}"
+        return (
+            text
+            + f" on {names_of(self.time.columns)}" * bool(self.time.column)
+            + f" in {self.timezone}" * bool(self.timezone)
+        )
+
+    def operator(
+        self, schema: pa.Schema, names: Mapping[Column, str], keys: tuple[str, ...], calls: Sequence[AggregateCall]
+    ) -> Operator:
+        match self.kind:
+            case "time":
+                time = self.time.named(names)
+                return windows.TimeWindow(schema, keys, calls, time, self.size, self.slide, self.timezone)
+            case "session":
+                return windows.SessionWindow(schema, keys, calls, self.time.named(names), self.size)
+            case "rows":
+                return windows.CountWindow(schema, keys, calls, self.size, self.slide)
+            case "totals":
+                return windows.RunningTotals(schema, keys, calls, self.slide or None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Window(Logical):
+    identity: str
+    shape: Shape
+    keys: tuple[Column, ...]
+    bounds: Mapping[str, Column]
+    """Those of BOUNDS that it gives."""
+    calls: Mapping[Column, Call]
+    offset: int
+
+    @property
+    def carries_input(self) -> bool:
+        return False
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return [*self.keys, *self.bounds.values(), *self.calls]
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [*self.keys, *self.shape.time.columns, *(c for call in self.calls.values() for c in call.reads)]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.identity, self.shape
+
+    def merged(self, other: Self) -> Self:
+        return replace(self, bounds={**self.bounds, **other.bounds}, calls={**self.calls, **other.calls})
+
+    def pruned(self, wanted: Collection[Column]) -> Self:
+        return replace(self, calls={output: call for output, call in self.calls.items() if output in wanted})
+
+    def describe(self) -> str:
+        by = f" by {names_of(self.keys)}" if self.keys else ""
+        return f"Window {self.shape.describe()}{by}: {names_of(self.calls)}".removesuffix(": ")
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge = lowering.settled(self, edges[0], BOUNDS)
+        outputs = unique_names(self.calls, [*BOUNDS, *edge.schema.names])
+        calls = lower_calls(self.calls, {**edge.names, **outputs}, sliding=False)
+        keys = {key: edge.names[key] for key in self.keys}
+        with blame(self.offset):
+            operator = self.shape.operator(edge.schema, edge.names, tuple(keys.values()), calls)
+        node = lowering.add(self, operator, [edge], "window", self.identity, [call.identity for call in calls])
+        return Edge(node, {**keys, **{column: name for name, column in self.bounds.items()}, **outputs})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class RowWindows(Logical):
+    """Each row once for every time window that covers it."""
+
+    shape: Shape
+    bounds: Mapping[str, Column]
+    offset: int
+
+    needs_order = False
+    filters_pass = True
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return list(self.bounds.values())
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return self.shape.time.columns
+
+    @property
+    def signature(self) -> Hashable:
+        return self.shape
+
+    def pruned(self, wanted: Collection[Column]) -> Self | None:
+        return self if self.shape.size != self.shape.slide or any(c in wanted for c in self.makes) else None
+
+    def describe(self) -> str:
+        return f"RowWindows {self.shape.describe()}"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        edge, shape = lowering.settled(self, edges[0], BOUNDS), self.shape
+        with blame(self.offset):
+            operator = windows.RowWindows(
+                edge.schema, shape.time.named(edge.names), shape.size, shape.slide, shape.timezone
+            )
+        node = lowering.add(self, operator, [edge], "row windows")
+        return Edge(node, {**edge.names, **{column: name for name, column in self.bounds.items()}})

@@ -1,0 +1,130 @@
+"""The logical plan to operators. Each node lowers itself; this gives columns their names and fuses scalar work."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from stream_dm.operators.base import Operator
+from stream_dm.operators.project import Project
+from stream_dm.plan.expressions import Column, Expression, digest
+from stream_dm.plan.logical.base import Logical, Roots, readers
+from stream_dm.plan.physical import Destination, Node, Plan, Stream
+
+# Past these, fusing stops: an expression that uses another twice doubles with every view.
+_MOST_FUSED_PARTS = 200
+_MOST_FUSED_CONDITIONS = 32
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The output of a logical node: an operator's rows, and the scalar work on them that no operator does yet."""
+
+    source: Node | Stream
+    names: Mapping[Column, str]
+    conditions: tuple[Expression, ...] = ()
+    pending: Mapping[Column, Expression] = field(default_factory=dict)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.source.schema if isinstance(self.source, Stream) else self.source.operator.schema
+
+
+def unique_names(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[Column, str]:
+    used = {name.lower() for name in taken}
+    names = {}
+    for column in dict.fromkeys(columns):
+        name, number = column.name, 1
+        while name.lower() in used:
+            number += 1
+            name = f"{column.name}_{number}"
+        used.add(name.lower())
+        names[column] = name
+    return names
+
+
+class Lowering:
+    def __init__(self, roots: Roots) -> None:
+        self.streams: list[Stream] = []
+        self.destinations: list[Destination] = []
+        self._nodes: list[Node] = []
+        self._identities: set[str] = set()
+        self._readers = readers(roots)
+        self.wanted: dict[Logical, set[Column]] = {node: set() for node in self._readers}
+        for node in reversed(self._readers):
+            for source in node.inputs:
+                self.wanted[source] |= node.needs(self.wanted[node]) & source.columns
+        self._clocks = _clocks(list(self._readers))
+
+    def plan(self, secrets: Collection[str]) -> Plan:
+        edges: dict[Logical, Edge] = {}
+        for node, its_readers in self._readers.items():
+            edge = node.lower(self, [edges[source] for source in node.inputs])
+            edges[node] = self._settled(node, edge, self.wanted[node]) if len(its_readers) > 1 else edge
+        return Plan(tuple(self.streams), tuple(self._nodes), tuple(self.destinations), frozenset(secrets))
+
+    def add(
+        self,
+        node: Logical,
+        operator: Operator,
+        edges: Sequence[Edge],
+        kind: str,
+        identity: str | None = None,
+        parts: Sequence[str] = (),
+    ) -> Node:
+        if identity:
+            # Two nodes that compute the same but were not merged each keep their own state.
+            while identity in self._identities:
+                identity = digest(identity, node.statement.lower())
+            self._identities.add(identity)
+        inputs = tuple(edge.source for edge in edges)
+        self._nodes.append(Node(operator, inputs, node.statement, kind, identity, tuple(parts), node.describe()))
+        return self._nodes[-1]
+
+    def clock(self, scan: Logical, needs_order: bool) -> int | None:
+        number, ordered = self._clocks[scan]
+        return number if ordered or needs_order else None
+
+    def settled(self, node: Logical, edge: Edge, reserved: Collection[str] = ()) -> Edge:
+        """An input of `node` with no work pending and no column named like one of `reserved`."""
+        return self._settled(node, edge, node.needs(self.wanted[node]), reserved)
+
+    def bounded(self, node: Logical, edge: Edge) -> Edge:
+        """An input of `node` that has room for more pending work."""
+        longest = max((len(expression.parts) for expression in edge.pending.values()), default=0)
+        full = longest > _MOST_FUSED_PARTS or len(edge.conditions) >= _MOST_FUSED_CONDITIONS
+        return self.settled(node, edge) if full else edge
+
+    def exactly(self, node: Logical, edge: Edge, fields: Mapping[str, Column]) -> Edge:
+        """The rows with these columns, so named, and no others."""
+        names = {column: name for name, column in fields.items()}
+        as_it_is = [edge.names.get(column) for column in fields.values()] == list(fields) == edge.schema.names
+        if as_it_is and not edge.conditions:
+            return Edge(edge.source, names)
+        outputs = {
+            name: edge.names[column] if column in edge.names else edge.pending[column].formula(edge.names)
+            for name, column in fields.items()
+        }
+        project = Project(edge.schema, outputs, [condition.formula(edge.names) for condition in edge.conditions])
+        self._nodes.append(Node(project, (edge.source,), node.statement, "project", detail=project.describe()))
+        return Edge(self._nodes[-1], names)
+
+    def _settled(self, node: Logical, edge: Edge, wanted: Collection[Column], reserved: Collection[str] = ()) -> Edge:
+        columns = [column for column in (*edge.names, *edge.pending) if column in wanted]
+        clash = any(name.lower() in reserved for name in edge.schema.names)
+        if not clash and not edge.conditions and all(column in edge.names for column in columns):
+            return Edge(edge.source, edge.names)
+        return self.exactly(node, edge, {name: column for column, name in unique_names(columns, reserved).items()})
+
+
+def _clocks(nodes: Sequence[Logical]) -> dict[Logical, tuple[int, bool]]:
+    """For each node, the number of the streams that meet with it, and whether anything there needs an order."""
+    leaders: dict[Logical, Logical] = {}
+    for node in nodes:
+        met = [leaders[source] for source in node.inputs] or [node]
+        if len(met) > 1:
+            leaders = {other: met[0] if leader in met else leader for other, leader in leaders.items()}
+        leaders[node] = met[0]
+    numbers = {leader: number for number, leader in enumerate(dict.fromkeys(leaders.values()))}
+    ordered = {leader for node, leader in leaders.items() if node.needs_order}
+    return {node: (numbers[leader], leader in ordered) for node, leader in leaders.items()}

@@ -1,0 +1,31 @@
+"""Asks DuckDB what an expression gives, before any row has come."""
+
+import re
+from collections.abc import Sequence
+
+import duckdb
+import pyarrow as pa
+
+from stream_dm.duck import connect, normalised, sql_type
+from stream_dm.plan.expressions import Column, as_users_write
+
+
+class ProbeFailure(Exception):
+    """DuckDB's objection, without the SQL that it was sent."""
+
+
+def probe(parts: Sequence[str | Column], rows: int = 1) -> pa.Array:
+    """The expression's value on one row of NULLs; on no rows, only its type."""
+    columns = dict.fromkeys(part for part in parts if isinstance(part, Column))
+    nulls = "".join(f', CAST(NULL AS {sql_type(column.type)}) AS "{column.lineage}"' for column in columns)
+    sql = "".join(f'"{part.lineage}"' if isinstance(part, Column) else part for part in parts)
+    try:
+        with connect() as connection:
+            table = connection.sql(f'SELECT ({sql}) AS "?" FROM (SELECT 1{nulls}) LIMIT {rows}').to_arrow_table()
+        result = table.column(0).combine_chunks()
+        return result.cast(normalised(result.type), safe=False)
+    except (duckdb.Error, pa.ArrowException) as error:
+        message = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0]
+        for column in columns:
+            message = message.replace(column.lineage, column.name)
+        raise ProbeFailure(as_users_write(message).replace("_LITERAL", "").rstrip(". ") + ".") from None

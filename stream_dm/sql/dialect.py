@@ -1,0 +1,128 @@
+"""DuckDB's queries and expressions, with window functions in FROM and EMIT.
+
+sqlglot translates between databases, so it rewrites the functions that it knows. Here it knows none: each call
+reaches DuckDB as it was written.
+"""
+
+from typing import Any, ClassVar, NoReturn
+
+from sqlglot import exp
+from sqlglot.dialects.duckdb import DuckDB
+from sqlglot.errors import ErrorLevel
+from sqlglot.generators.duckdb import DuckDBGenerator
+from sqlglot.parsers.duckdb import DuckDBParser
+from sqlglot.tokens import Token, TokenType
+
+from stream_dm.sql.errors import SqlError
+
+_SPECIAL_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "POSITION", "SUBSTRING", "TRIM", "OVERLAY")
+_CLAUSE_WORDS = (["EMIT", "EVERY"], ["LEARN", "WHERE"], ["FEATURES", "("])
+_SYMBOLS = {"L_PAREN": "(", "R_PAREN": ")", "R_BRACKET": "]", "R_BRACE": "}", "ALIAS": "AS", "COMMA": ","}
+
+
+class QueryParser(DuckDBParser):
+    FUNCTIONS: ClassVar[dict[str, Any]] = {}
+    EXTRACT_FUNCTIONS: ClassVar[dict[str, Any]] = {}
+    FUNCTION_PARSERS: ClassVar[dict[str, Any]] = {
+        name: parser for name, parser in DuckDBParser.FUNCTION_PARSERS.items() if name in _SPECIAL_SYNTAX
+    }
+    FUNC_TOKENS: ClassVar[set[TokenType]] = {*DuckDBParser.FUNC_TOKENS, TokenType.SESSION}
+
+    def raise_error(self, message: str, token: Token | None = None) -> None:
+        # sqlglot tries one reading, catches its own error and tries another, so this must be of its kind.
+        try:
+            super().raise_error(message, token or self._curr)
+        except Exception as error:
+            vars(error)["mistake"] = self._mistake(message, token or self._curr)
+            raise
+
+    def expected(self, what: str, hint: str = "") -> NoReturn:
+        raise self._mistake(f"Expected {what}", self._curr, hint)
+
+    def expression(self, instance: Any, token: Token | None = None, comments: list[str] | None = None) -> Any:
+        node = super().expression(instance, token, comments)
+        if self._prev:
+            node.meta.setdefault("start", self._prev.start)
+        return node
+
+    def _mistake(self, message: str, token: Token, hint: str = "") -> SqlError:
+        if message.startswith("Required keyword"):
+            message = "Expected an expression"
+        elif message.startswith("Invalid expression"):
+            message = "Expected the end of the statement"
+        elif not message.startswith("Expect"):
+            message = "This is not valid SQL"
+        words = message.replace("Expecting", "Expected").split(" but got")[0].rstrip(".").split()
+        message = " ".join(_SYMBOLS.get(word.removeprefix("TokenType."), word) for word in words)
+        if not token:
+            return SqlError(f"{message}, but the statement ends here.{hint}", self._prev.end + 1)
+        return SqlError(f"{message} here.{hint}", token.start)
+
+    def _at_clause(self) -> bool:
+        return [self._curr.text.upper(), self._next.text.upper()] in _CLAUSE_WORDS
+
+    def _parse_table_alias(self, alias_tokens: Any = None) -> exp.TableAlias | None:
+        return None if self._at_clause() else super()._parse_table_alias(alias_tokens)
+
+    def _parse_lambda(self, alias: bool = False) -> exp.Expr | None:
+        # Flink writes the input of a window as TABLE name.
+        if self._next.token_type not in (TokenType.COMMA, TokenType.R_PAREN):
+            self._match(TokenType.TABLE)
+        return super()._parse_lambda(alias)
+
+    def _parse_table(self, *args: Any, **kwargs: Any) -> exp.Expr | None:
+        # Flink also wraps the whole window in TABLE(..).
+        if not self._match_pair(TokenType.TABLE, TokenType.L_PAREN):
+            return super()._parse_table(*args, **kwargs)
+        table = super()._parse_table() or self.expected("a window such as TUMBLE(..)")
+        self._match_r_paren()
+        table.set("alias", self._parse_table_alias())
+        return table
+
+    def _parse_query_modifiers(self, this: Any) -> Any:
+        query = super()._parse_query_modifiers(this)
+        if isinstance(query, exp.Select) and self._match_text_seq("EMIT"):
+            if not self._match_text_seq("EVERY"):
+                self.expected("EVERY INTERVAL ..", " A window emits when it closes, and needs no EMIT.")
+            query.meta["emit"] = self._parse_bitwise() or self.expected("an INTERVAL")
+        return query
+
+
+class Reference(exp.Expression):
+    """A column that a name was found to mean, by its lineage."""
+
+    arg_types: ClassVar[dict[str, bool]] = {"this": True}
+
+
+class _Generator(DuckDBGenerator):
+    TRANSFORMS: ClassVar[dict[Any, Any]] = {
+        **DuckDBGenerator.TRANSFORMS,
+        Reference: lambda _, reference: f"\0{reference.this}\0",
+    }
+
+
+class StreamSql(DuckDB):
+    # Lists count from 1 on both sides, so there is nothing to convert.
+    INDEX_OFFSET = 0
+
+    class Tokenizer(DuckDB.Tokenizer):
+        COMMANDS: ClassVar[set[TokenType]] = set()
+
+    Parser = QueryParser
+    Generator = _Generator
+
+    def to_json_path(self, path: exp.Expr | None) -> exp.Expr | None:
+        return path
+
+
+DIALECT = StreamSql()
+
+
+def to_sql(node: exp.Expr) -> str:
+    """DuckDB's text for a node. The lineage of each Reference stands between two NUL characters."""
+    return DIALECT.generate(node, comments=False, normalize_functions=False, unsupported_level=ErrorLevel.IGNORE)
+
+
+def arguments_given(node: exp.Expr) -> list[str]:
+    """The parts of a node that the SQL has."""
+    return [name for name, value in node.args.items() if value is not None and value is not False and value != []]

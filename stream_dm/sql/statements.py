@@ -1,0 +1,80 @@
+"""Statements as written. Names are identifiers that remember their place in the text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from sqlglot import exp
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A WITH option or a parameter of an algorithm."""
+
+    value: exp.Expr
+    offset: int
+
+
+# By lower-case name.
+Settings: TypeAlias = Mapping[str, Setting]
+
+
+@dataclass(frozen=True)
+class StoredColumn:
+    name: exp.Identifier
+    type: exp.Expr
+    not_null: bool
+
+
+@dataclass(frozen=True)
+class ComputedColumn:
+    name: exp.Identifier
+    expression: exp.Expr
+
+
+@dataclass(frozen=True)
+class Watermark:
+    column: exp.Identifier
+    delay: exp.Expr | None
+
+
+@dataclass(frozen=True)
+class CreateStream:
+    name: exp.Identifier
+    columns: tuple[StoredColumn | ComputedColumn, ...]
+    watermark: Watermark | None
+    url: exp.Expr
+    options: Settings
+
+
+@dataclass(frozen=True)
+class CreateView:
+    name: exp.Identifier
+    query: exp.Expr
+
+
+@dataclass(frozen=True)
+class CreateModel:
+    name: exp.Identifier
+    input: exp.Expr
+    algorithm: exp.Identifier
+    parameters: Settings
+    features: tuple[exp.Expr, ...]
+    keys: tuple[exp.Expr, ...]
+    label: exp.Expr | None
+    learn_where: exp.Expr | None
+
+
+@dataclass(frozen=True)
+class CreateOutput:
+    """A SINK, an ALERT, a METRIC or a bare SELECT."""
+
+    name: exp.Identifier
+    kind: Literal["sink", "alert", "metric", "select"]
+    keys: tuple[exp.Identifier, ...]
+    url: exp.Expr | None
+    options: Settings
+    query: exp.Expr
+
+
+Statement: TypeAlias = CreateStream | CreateView | CreateModel | CreateOutput
