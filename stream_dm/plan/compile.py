@@ -17,16 +17,21 @@ class InvalidSql(UsageError):
     """A mistake in the SQL, with its file, line and column."""
 
 
-def compile_plan(text: str, file_name: str, overrides: Overrides = NO_OVERRIDES, *, optimize: bool = True) -> Plan:
-    return compile_both(text, file_name, overrides, optimize=optimize)[1]
+def compile_plan(
+    text: str, file_name: str, overrides: Overrides = NO_OVERRIDES, *, optimize: bool = True, until_end: bool = False
+) -> Plan:
+    """With `until_end`, live streams end and are flushed in this run, so that a query may wait for that."""
+    return compile_both(text, file_name, overrides, optimize=optimize, until_end=until_end)[1]
 
 
-def compile_both(text: str, file_name: str, overrides: Overrides, *, optimize: bool = True) -> tuple[Roots, Plan]:
+def compile_both(
+    text: str, file_name: str, overrides: Overrides, *, optimize: bool = True, until_end: bool = False
+) -> tuple[Roots, Plan]:
     """The logical plan and the physical one. Nothing is opened or connected to."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     environment = Environment()
     try:
-        roots = bind_script(parse_statements(text), overrides, environment)
+        roots = bind_script(parse_statements(text), overrides, environment, until_end)
         for rule in RULES if optimize else ():
             roots = rule(roots)
         return roots, Lowering(roots).plan(environment.secrets)

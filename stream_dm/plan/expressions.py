@@ -86,7 +86,7 @@ class Time:
         return (self.column,) if self.column else ()
 
     def named(self, names: Mapping[Column, str]) -> TimeColumn:
-        return TimeColumn(self.column and names[self.column], self.lag)
+        return TimeColumn(names[self.column] if self.column else None, self.lag)
 
 
 ARRIVAL = Time(None)

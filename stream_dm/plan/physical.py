@@ -39,8 +39,6 @@ class Overrides:
     sources: Mapping[str, str] = field(default_factory=dict)
     sinks: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    until_end: bool = False
-    """Whether live streams end and are flushed in this run, so that a query may wait for their end."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,12 @@ from typing import Any, Literal, TypeVar
 
 from sqlglot import exp
 from sqlglot.errors import ParseError, TokenError
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from stream_dm.errors import did_you_mean
 from stream_dm.sql.dialect import DIALECT, QueryParser
 from stream_dm.sql.errors import SqlError
+from stream_dm.sql.secrets import is_secret_name
 from stream_dm.sql.statements import (
     ComputedColumn,
     CreateModel,
@@ -219,7 +220,11 @@ class _StatementParser(QueryParser):
             parts.append(self._name("the rest of the name").name)
         if not self._match_set((TokenType.EQ, TokenType.FARROW, TokenType.COLON_EQ)):
             self.expected("= or =>")
-        return ".".join(parts).lower(), Setting(self._scalar(), offset)
+        name, value = ".".join(parts).lower(), self._scalar()
+        if is_secret_name(name) and not isinstance(value, exp.Literal):
+            # Only a plain string can be hidden wherever the SQL is shown or stored.
+            raise SqlError(f"Write {name} as one string in single quotes, such as '${{SECRET}}'.", offset)
+        return name, Setting(value, offset)
 
     def _list(self, item: Callable[[], T], what: str) -> tuple[T, ...]:
         if not self._match(TokenType.L_PAREN):

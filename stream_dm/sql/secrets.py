@@ -41,7 +41,7 @@ class Environment:
         return url
 
     def note_option(self, name: str, value: object) -> None:
-        if re.search(_SECRET_NAME, name, re.IGNORECASE) and str(value):
+        if is_secret_name(name) and str(value):
             self.secrets.add(str(value))
 
     def mask(self, text: str) -> str:
@@ -58,6 +58,10 @@ class Environment:
         if default is None and value is None:
             raise UsageError(f"The environment variable {name} is not set. Set it, or write ${{{name}:-a default}}.")
         return default or ""
+
+
+def is_secret_name(option: str) -> bool:
+    return bool(re.search(_SECRET_NAME, option, re.IGNORECASE))
 
 
 def safe_url(written: str) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from sqlglot.errors import TokenError
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from stream_dm.sql.dialect import DIALECT
 from stream_dm.sql.errors import SqlError
@@ -23,7 +23,8 @@ def statement_tokens(text: str) -> list[list[Token]]:
         raise SqlError("This is not text. Save the file as UTF-8.", unreadable.start())
     statements: list[list[Token]] = [[]]
     depth = 0
-    for token in _tokenize(text):
+    # A byte order mark becomes a space, so that offsets stay true.
+    for token in _tokenize(re.sub("^\ufeff", " ", text)):
         token.comments = []
         depth += (token.token_type in _OPENING) - (token.token_type in _CLOSING)
         if depth > MAX_NESTING:

@@ -12,7 +12,7 @@ from stream_dm.plan.expressions import Column, Expression, digest
 from stream_dm.plan.logical.calls import Call
 from stream_dm.sql.errors import SqlError, blame
 
-_KEEP_EVERY_VALUE = ("array_agg", "list", "median", "quantile_cont", "quantile_disc", "string_agg")
+_KEEP_EVERY_VALUE = ("array_agg", "list", "median", "quantile_cont", "quantile_disc", "quantile")
 _IN_STREAM_ORDER = "Aggregates take rows in the order of the stream. For another, use arg_min, arg_max or list_sort."
 
 
@@ -55,7 +55,7 @@ def bind_call(scalars: Scalars, relation: Relation, node: exp.Expr, owner: str, 
     arguments = [scalars.expression(part) for part in written[:columns]]
     constants = tuple(scalars.constant(part) for part in written[columns:])
     where = _filter(scalars, node, written)
-    call = Call(name, tuple(a.output for a in arguments), constants, distinct, where and where.output)
+    call = Call(name, tuple(a.output for a in arguments), constants, distinct, where.output if where else None)
     with blame(function):
         kind = call.aggregate(sliding).result_type
     output = Column(digest(owner, call.identity), kind, scalars.text(node))

@@ -61,8 +61,8 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
         parameters=parameters,
         features={feature: expression.output for feature, expression in features.items()},
         keys=tuple(dict.fromkeys(key.output for key in keys.values())),
-        label=label and label.output,
-        learn_where=learn_where and learn_where.output,
+        label=label.output if label else None,
+        learn_where=learn_where.output if learn_where else None,
         time=next(iter(relation.times.values()), ARRIVAL if relation.timed else None),
     )
     with given.blame(statement.algorithm):

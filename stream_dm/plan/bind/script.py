@@ -18,7 +18,9 @@ from stream_dm.sql.secrets import Environment
 from stream_dm.sql.statements import CreateModel, CreateOutput, CreateStream, CreateView, Statement
 
 
-def bind_script(statements: Sequence[Statement], overrides: Overrides, environment: Environment) -> Roots:
+def bind_script(
+    statements: Sequence[Statement], overrides: Overrides, environment: Environment, until_end: bool
+) -> Roots:
     unreadable = _declared_names(statements)
     _check_overrides(statements, overrides)
     scalars = Scalars(environment)
@@ -31,7 +33,7 @@ def bind_script(statements: Sequence[Statement], overrides: Overrides, environme
         try:
             match statement:
                 case CreateStream():
-                    relations[name.lower()] = name, bind_stream(context, statement, overrides)
+                    relations[name.lower()] = name, bind_stream(context, statement, overrides, until_end)
                 case CreateView():
                     relations[name.lower()] = name, bind_query(context, statement.query)
                 case CreateModel():

@@ -18,7 +18,7 @@ from stream_dm.sql.errors import SqlError, blame
 from stream_dm.sql.statements import ComputedColumn, CreateStream, StoredColumn
 
 
-def bind_stream(context: Context, statement: CreateStream, overrides: Overrides) -> Relation:
+def bind_stream(context: Context, statement: CreateStream, overrides: Overrides, until_end: bool) -> Relation:
     scalars, name = context.scalars, statement.name.name
     _check_names(statement)
     stored = [column for column in statement.columns if isinstance(column, StoredColumn)]
@@ -58,7 +58,7 @@ def bind_stream(context: Context, statement: CreateStream, overrides: Overrides)
     times = {time.output: Time(time.output)} if time else {metadata["_timestamp"]: ARRIVAL} if source.live else {}
     rows = frozenset([digest("stream", name.lower(), time and time.output.lineage)])
     # Standard input is live, but a pipe ends.
-    endless = source.live and place.url != "-" and not overrides.until_end
+    endless = source.live and place.url != "-" and not until_end
     return context.computed(Relation(scan, fields, rows, times, endless, bool(times)), expressions.values())
 
 

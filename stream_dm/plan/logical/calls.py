@@ -36,7 +36,7 @@ def lower_calls(calls: Mapping[Column, Call], names: Mapping[Column, str], slidi
             names[output],
             call.aggregate(sliding),
             tuple(names[column] for column in call.arguments),
-            call.where and names[call.where],
+            names[call.where] if call.where else None,
             call.identity,
         )
         for output, call in calls.items()

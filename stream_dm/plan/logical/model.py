@@ -54,9 +54,9 @@ class Model(Logical):
             schema,
             features=tuple(Feature(name, names[column]) for name, column in self.features.items()),
             keys=tuple(names[key] for key in self.keys),
-            label=self.label and names[self.label],
-            learn_where=self.learn_where and names[self.learn_where],
-            time=self.time and self.time.named(names),
+            label=names[self.label] if self.label else None,
+            learn_where=names[self.learn_where] if self.learn_where else None,
+            time=self.time.named(names) if self.time else None,
             outputs=self.outputs,
         )
         return self.algorithm.build(self.parameters, source)

@@ -16,7 +16,9 @@ def push_down_filters(roots: Roots) -> Roots:
     shared: set[Logical] = set()
 
     def push(node: Logical, inputs: Sequence[Logical]) -> Logical:
-        new = _sunk(node.over(*inputs), shared) if isinstance(node, Filter) else node.over(*inputs)
+        new = node.over(*inputs)
+        if isinstance(new, Filter):
+            new = _sunk(new, shared)
         if len(read_by[node]) > 1:
             shared.add(new)
         return new
@@ -36,7 +38,8 @@ def _sunk(node: Filter, shared: set[Logical]) -> Logical:
         passed.append((below, conditions[moving:]))
         below, conditions = below.inputs[0], conditions[:moving]
     if isinstance(below, Filter) and below not in shared:
-        below, conditions = below.inputs[0], tuple(dict.fromkeys((*below.conditions, *conditions)))
+        conditions = tuple(dict.fromkeys((*below.conditions, *conditions)))
+        below = below.inputs[0]
     result: Logical = replace(node, inputs=(below,), conditions=conditions)
     for above, staying in reversed(passed):
         result = above.over(result)
