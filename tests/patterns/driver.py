@@ -18,7 +18,7 @@ def rows_of(baskets, times=None, item_type=None, **columns):
 
 
 class Driver:
-    """Runs a miner over columns named items, ts and perhaps key and learn, and checks what it promises of time."""
+    """Runs a miner over the columns items, ts and perhaps key and learn, and checks its promises of time."""
 
     def __init__(self, algorithm, schema, lag=0, **parameters):
         self._algorithm = next(known for known in ALGORITHMS if known.name == algorithm)

@@ -36,9 +36,7 @@ def condensed(found, kind):
     return {
         itemset: count
         for itemset, count in found.items()
-        if not any(
-            set(itemset) < set(other) and (kind == "maximal" or found[other] == count) for other in found
-        )
+        if not any(set(itemset) < set(other) and (kind == "maximal" or found[other] == count) for other in found)
     }
 
 
@@ -60,9 +58,7 @@ def rules(baskets, min_support, min_confidence, consequent=None, item_support=No
         lengths = range(1, min(len(itemset), max_consequent_length + 1))
         for then in sorted(part for length in lengths for part in combinations(itemset, length)):
             given = tuple(item for item in itemset if item not in then)
-            if joint >= exactly(min_confidence) * found[given] and (
-                consequent is None or then == (consequent,)
-            ):
+            if joint >= exactly(min_confidence) * found[given] and (consequent is None or then == (consequent,)):
                 lift = joint * n / (found[given] * found[then])
                 yield list(given), list(then), joint / n, joint / found[given], lift
 
@@ -76,9 +72,7 @@ def windows(rows, size=None, slide=None):
     slide, tick = slide or size, timedelta(microseconds=1)
     by_time = isinstance(slide, timedelta)
     records, place = [], -math.inf
-    for row, ts in zip(
-        rows.drop_columns("ts").to_pylist(), rows["ts"].cast("int64").to_pylist(), strict=True
-    ):
+    for row, ts in zip(rows.drop_columns("ts").to_pylist(), rows["ts"].cast("int64").to_pylist(), strict=True):
         place = max(place, ts)
         if row.get("learn", True):
             records.append(((row["key"],) if "key" in row else (), place, ts, row["items"]))

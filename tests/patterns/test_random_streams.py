@@ -32,21 +32,17 @@ WINDOWS = [
     {"size": 5, "slide": micros(200)},
     {"size": micros(120), "slide": 4},
 ]
-cases = pytest.mark.parametrize(
-    ("window", "seed"), [(w, seed) for w in WINDOWS for seed in range(4)], ids=str
-)
+cases = pytest.mark.parametrize(("window", "seed"), [(w, seed) for w in WINDOWS for seed in range(4)], ids=str)
 
 
 def random_stream(seed):
-    """Its popular items drift, and it has NULLs, repeats, equal times, gaps and, for some seeds, late rows."""
+    """It has drifting items, NULLs, repeats, equal times, gaps and, for some seeds, late rows."""
     rng = random.Random(seed)
     names, item_type = (WORDS, pa.string()) if seed % 2 else (NUMBERS, pa.int64())
     baskets, times, time = [], [], -200
     for row in range(220):
         weights = [1 / (1 + (i + row // 40) % 10) for i in range(10)]
-        baskets.append(
-            rng.choices([*names, None], weights, k=rng.randrange(7)) if rng.random() > 0.05 else None
-        )
+        baskets.append(rng.choices([*names, None], weights, k=rng.randrange(7)) if rng.random() > 0.05 else None)
         time += rng.choice([0, 0, 1, 2, 5]) if rng.random() > 0.01 else 400
         times.append(time - (rng.randrange(150) if seed % 4 == 3 and rng.random() < 0.05 else 0))
     columns = {}
@@ -79,9 +75,7 @@ def test_sequences(window, seed):
     def miner(lists):
         return reference.pattern_rows(reference.sequences(lists, 0.1, max_length), lists)
 
-    check(
-        "sequential_patterns", random_stream(seed)[0], window, miner, min_support=0.1, max_length=max_length
-    )
+    check("sequential_patterns", random_stream(seed)[0], window, miner, min_support=0.1, max_length=max_length)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -25,8 +25,8 @@ from stream_dm.models.patterns.schedule import Schedule, Windows
 from stream_dm.operators.base import Operator
 from stream_dm.options import OptionError
 
-# Lossy counting keeps a new pattern only if it has more baskets than buckets among those taken at a time. With
-# few buckets, the subsets of chance repeats would flood the tree.
+# Lossy counting keeps a new pattern only if it has more baskets than buckets among those taken at a time.
+# With few buckets, the subsets of chance repeats would flood the tree.
 BUCKETS_PER_FOLD = 20
 
 
@@ -57,7 +57,7 @@ def association_rules(parameters: AssociationRules, model: ModelInput) -> Operat
         parameters.min_support,
         np.array(list(supports.values()), np.float64),
         consequent,
-        min(parameters.max_consequent_length, MAX_LENGTH),
+        min(parameters.max_consequent_length or MAX_LENGTH, MAX_LENGTH),
     )
     job = _job(parameters, min([parameters.min_support, *supports.values()]), None, ordered=False)
     return _operator(model, job, reporter, pa.array(list(supports), item_type), rule_columns(item_type))
@@ -67,9 +67,7 @@ def _item_type(model: ModelInput) -> pa.DataType:
     if model.label is not None:
         raise UsageError("A pattern miner takes no LABEL. To mine some rows only, use LEARN WHERE.")
     if len(model.features) != 1:
-        raise UsageError(
-            "A pattern miner takes one feature, a list of items: write FEATURES ([a, b] AS items)."
-        )
+        raise UsageError("A pattern miner takes one feature, a list of items: write FEATURES ([a, b] AS items).")
     (feature,) = model.features
     column = model.schema.field(feature.column).type
     if pa.types.is_list(column) or pa.types.is_fixed_size_list(column):
@@ -77,8 +75,8 @@ def _item_type(model: ModelInput) -> pa.DataType:
             return column.value_type
         raise UsageError(f"The items of {feature.name} must be text or integers. Cast it to TEXT[].")
     raise UsageError(
-        f"{feature.name} must be a list of text or integers. Split text with string_split({feature.name}, ','), "
-        "or gather rows with array_agg over a window."
+        f"{feature.name} must be a list of text or integers. Split text with "
+        f"string_split({feature.name}, ','), or gather rows with array_agg over a window."
     )
 
 
@@ -95,7 +93,7 @@ def _job(parameters: Mining, min_support: float, max_error: float | None, ordere
     bucket_rows = math.ceil(1 / max_error) if max_error else 0
     windows = Windows(size.rows, size.micros, slide.rows, slide.micros, BUCKETS_PER_FOLD * bucket_rows)
     apart = slide == size or slide.rows > size.rows > 0 or slide.micros > size.micros > 0
-    max_length = min(parameters.max_length, MAX_LENGTH + 1)
+    max_length = min(parameters.max_length or MAX_LENGTH + 1, MAX_LENGTH + 1)
     return Job(windows, min_support, max_length, ordered, bucket_rows, not (apart or bucket_rows))
 
 

@@ -7,16 +7,15 @@ from stream_dm.operators.base import BEGINNING
 
 TIME, ITEMS = 1, 2
 
-# A key's ledger. The window is the first HELD records of the queue, which take WORDS words; the records behind
-# them have yet to enter. ENTERED counts all that ever did. Records no newer than DISORDER may be out of order.
+# A key's ledger. The window is the first HELD records of the queue, which take WORDS words; the records
+# behind them have yet to enter. ENTERED counts all that ever did. LATEST is the newest time queued, and
+# records up to the time DISORDER may be out of order.
 ENTERED, HELD, WORDS, LATEST, DISORDER = range(5)
 LEDGER_WIDTH = 5
 
 
 @kernel
-def append(
-    queues: Arena, ledger: Array, slots: Array, times: Array, offsets: Array, items: Array, row: int
-) -> int:
+def append(queues: Arena, ledger: Array, slots: Array, times: Array, offsets: Array, items: Array, row: int) -> int:
     """Queues the baskets from `row` on. Returns the row at which room ran out, or the row count."""
     data, runs, _ = queues
     while row < len(slots):
@@ -46,7 +45,7 @@ def skip(data: Array, at: int, records: int) -> int:
 
 @kernel
 def drop_older(data: Array, head: int, end: int, start: int) -> tuple[int, int]:
-    """Takes out the records from before `start`, wherever they stand. Returns the new head and the rows left."""
+    """Drops the records before `start`, wherever they stand. Returns the new head and the rows left."""
     at, to, rows = head, head, 0
     while at < end:
         length = data[at]

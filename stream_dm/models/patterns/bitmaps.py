@@ -1,6 +1,6 @@
 """Counts itemsets with a bitmap of baskets for each frequent item."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,12 @@ class Bitmaps(NamedTuple):
 
 
 @inline
-def _ones(bits: int) -> int:
+def _ones(bits: Any) -> Any:
     word = U(bits)  # compiles to one instruction
     word = word - ((word >> U(1)) & U(0x5555555555555555))
     word = (word & U(0x3333333333333333)) + ((word >> U(2)) & U(0x3333333333333333))
     word = (word + (word >> U(4))) & U(0x0F0F0F0F0F0F0F0F)
-    return np.int64((word * U(0x0101010101010101)) >> U(56))  # type: ignore[return-value]
+    return np.int64((word * U(0x0101010101010101)) >> U(56))
 
 
 @kernel
@@ -78,7 +78,7 @@ def _narrow(work: Array, parent: int, level: int, column: int, words: int) -> No
 
 
 @count_extensions.of(Bitmaps)
-def _count(counter: Bitmaps, data: Array, tally: Tally, depth: int, wanted: int) -> int:
+def _count(counter: Bitmaps, data: Array, tally: Tally, depth: int, wanted: Array) -> int:
     span, work = counter
     leaving = (span[MINUS_ROWS] + 63) >> 6
     words = leaving + ((span[PLUS_ROWS] + 63) >> 6)
@@ -97,21 +97,22 @@ def _count(counter: Bitmaps, data: Array, tally: Tally, depth: int, wanted: int)
     end = level + 2 + 2 * work[level]
 
     # A rare prefix with many candidates is quicker to count by reading its baskets.
-    if wanted * work[level] * (span[MINUS_ROWS] + span[PLUS_ROWS]) > 2 * work[level + 1] * items_in(span):
+    rows = span[MINUS_ROWS] + span[PLUS_ROWS]
+    if len(wanted) * (work[level] + 2) * rows > 4 * work[level + 1] * items_in(span):
         clear_totals(tally, wanted)
         for at in range(level + 2, end, 2):
             position, word = work[at], U(work[at + 1])
             while word:
-                record = work[starts + 64 * position + _ones(~word & (word - U(1)))]  # type: ignore[arg-type]
+                record = work[starts + 64 * position + _ones(~word & (word - U(1)))]
                 weight = -1 if position < leaving else 1
                 add_basket(data, record + ITEMS, record + data[record], weight, tally)
                 word &= word - U(1)
         return 0
-    for i in range(wanted):
-        column, total = tally.wanted[i] * words, 0
+    for i in range(len(wanted)):
+        column, total = wanted[i] * words, 0
         for at in range(level + 2, end, 2):
             position = work[U(at)]
             ones = _ones(work[U(at + 1)] & work[U(column + position)])
             total += -ones if position < leaving else ones
-        tally.totals[tally.wanted[i]] = total
+        tally.totals[wanted[i]] = total
     return 0

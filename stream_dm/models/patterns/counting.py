@@ -20,7 +20,7 @@ UNBUILT = -1
 count_extensions = Method("count_extensions")
 """(counter, data, tally, depth, wanted) -> the words of `counter.work` that it lacks, or 0.
 
-Sets `tally.totals[rank]` for the first `wanted` ranks of `tally.wanted` to the count, in the span, of the pattern
+Sets `tally.totals[rank]` for each rank in `wanted` to the count, in the span, of the pattern
 `tally.path[: depth + 1]` with that item added.
 """
 
@@ -33,7 +33,6 @@ class Tally(NamedTuple):
     totals: Array
     stamps: Array
     """The last basket that added to each total, so that a repeated item counts once."""
-    wanted: Array
     path: Array
     counters: Array
 
@@ -53,9 +52,9 @@ def add_basket(data: Array, start: int, end: int, weight: int, tally: Tally) -> 
 
 
 @inline
-def clear_totals(tally: Tally, wanted: int) -> None:
-    for i in range(wanted):
-        tally.totals[tally.wanted[i]] = 0
+def clear_totals(tally: Tally, wanted: Array) -> None:
+    for i in range(len(wanted)):
+        tally.totals[np.uint64(wanted[i])] = 0
 
 
 @inline

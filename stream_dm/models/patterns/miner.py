@@ -185,17 +185,15 @@ class Miner:
             )
         message = f"A window of {rows:,} rows has {what}. Raise min_support or set max_length."
         if self._job.min_support * rows <= 1:
-            message += (
-                " In so few rows, every part of any one basket is frequent; a longer slide avoids that."
-            )
+            message += " In so few rows, every part of any one basket is frequent; a longer slide avoids that."
         return StreamDmError(message)
 
 
 def _index_room(words: int) -> Array:
     if words > MAX_INDEX_WORDS:
         raise StreamDmError(
-            "Counting the patterns of one window would take over 2 GB. Raise min_support, lower size, or count "
-            "approximately with max_error."
+            "Counting the patterns of one window would take over 2 GB. Raise min_support, lower size, or "
+            "count approximately with max_error."
         )
     return np.empty(words + words // 2, np.int64)
 
@@ -204,12 +202,13 @@ def _larger(output: Output) -> Output:
     lists, codes, vocabulary, sizes = output
     if sizes[CODES] > MAX_ITEMS_PER_STEP:
         raise _too_much_output(f"{MAX_ITEMS_PER_STEP:,} items")
-    codes = grown(codes, sizes[CODES] + 2 * MAX_LENGTH)
-    return Output(grown(lists, sizes[LISTS]), codes, grown(vocabulary, sizes[VOCABULARY]), sizes)
+    # Generous, since a task that does not fit is searched again and unwritten pages cost nothing.
+    room = 4 * sizes + MAX_LENGTH
+    return Output(grown(lists, room[LISTS]), grown(codes, room[CODES]), grown(vocabulary, room[VOCABULARY]), sizes)
 
 
 def _too_much_output(amount: str) -> StreamDmError:
     return StreamDmError(
-        f"The reports of one step hold more than {amount}. Raise slide or min_support, set max_length, or read "
-        "fewer rows at a time with --step-rows."
+        f"The reports of one step hold more than {amount}. Raise slide or min_support, set max_length, or "
+        "read fewer rows at a time with --step-rows."
     )

@@ -34,7 +34,6 @@ from stream_dm.operators.base import BEGINNING
 
 # Beyond this many times the window's own size, a border costs more to update than to count again.
 _BORDER_PER_WORD = 8
-_SMALL_BORDER = 1 << 22
 
 # What a task leaves behind: the output's sizes after it, and then the rows in its window.
 WINDOW_ROWS = 3
@@ -71,7 +70,7 @@ class Workspace(NamedTuple):
 def least_count(share: float, rows: int) -> int:
     """The least count whose share of the rows is enough.
 
-    Multiplying would round: 0.07 * 100 is above 7. A quotient that equals the share gives the very same float.
+    Multiplying would round: 0.07 * 100 is above 7. A quotient that equals the share gives the same float.
     """
     count = max(int(share * rows) - 1, 1)
     while count / rows < share:
@@ -160,7 +159,7 @@ def run_tasks(
             if bucket:
                 threshold, unseen = threshold if reports else seen // bucket + 1, (seen - held) // bucket
             elif job.overlapping:
-                room = max(_BORDER_PER_WORD * (end - head), _SMALL_BORDER)
+                room = _BORDER_PER_WORD * (end - head)
             if not bucket and change[MINUS_ROWS] + change[PLUS_ROWS] >= held:
                 old = old[:0]
             goal = Goal(threshold, unseen, job.max_length, job.ordered, room)

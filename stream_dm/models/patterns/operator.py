@@ -18,7 +18,7 @@ from stream_dm.state.keys import KeyIndex
 class PatternOperator(Operator):
     """Reports in order of time, then key, then pattern. A row's place is `window_end - 1`: a lag of -1.
 
-    The output's clock waits for a report that is owed but that only the end of input or a later row can bring.
+    The output's clock waits while it owes a report that only a later row or the end of input can bring.
     """
 
     def __init__(self, model: ModelInput, schedule: Schedule, miner: Miner, columns: Columns) -> None:
@@ -26,10 +26,8 @@ class PatternOperator(Operator):
         self._time = model.time or TimeColumn(None)
         keys = [model.schema.field(name) for name in model.keys]
         self._keys = KeyIndex([key.type for key in keys])
-        self.schema = pa.schema(
-            [*keys, ("rows_seen", pa.int64()), ("window_end", TIMESTAMP), *columns.fields]
-        )
-        # Rows are scheduled by their time column, but a window's result by its place, inside the window it sums up.
+        self.schema = pa.schema([*keys, ("rows_seen", pa.int64()), ("window_end", TIMESTAMP), *columns.fields])
+        # Rows go by their time column, but a window's result goes by its place, which is inside its window.
         self._delay = max(self._time.lag, 0)
         self._place_to_column = -min(self._time.lag, 0)
 

@@ -54,9 +54,7 @@ class Mining(Options):
         description="How often to report, as a number of rows or an interval. By default `size`; with "
         "neither, only at the end of input.",
     )
-    max_length: int = Field(
-        MAX_LENGTH + 1, ge=1, description="The most items in a pattern. By default there is no cut."
-    )
+    max_length: int | None = Field(None, ge=1, description="The most items in a pattern. By default there is no cut.")
 
     @model_validator(mode="after")
     def _few_windows_per_row(self) -> Self:
@@ -107,8 +105,8 @@ class AssociationRules(Mining):
         0.5, ge=0, le=1, description="The least share of the antecedent's baskets that hold the consequent."
     )
     consequent: Item | None = Field(None, description="Reports only the rules that predict this one item.")
-    max_consequent_length: int = Field(
-        MAX_LENGTH, ge=1, description="The most items in a consequent. By default there is no cut."
+    max_consequent_length: int | None = Field(
+        None, ge=1, description="The most items in a consequent. By default there is no cut."
     )
     item_support: dict[Item, Share] = Field(
         default_factory=dict,

@@ -64,7 +64,7 @@ def _build(span: Array, work: Array, data: Array, tally: Tally) -> None:
 
 
 @count_extensions.of(Projections)
-def _count(counter: Projections, data: Array, tally: Tally, depth: int, wanted: int) -> int:
+def _count(counter: Projections, data: Array, tally: Tally, depth: int, wanted: Array) -> int:
     span, work = counter
     if span[READY] == UNBUILT:
         # A list of n events has at most n remainders after single items, and one on each of n levels.

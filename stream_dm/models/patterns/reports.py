@@ -20,7 +20,7 @@ _COVERED = -2
 
 
 class Output(NamedTuple):
-    """A step's reports. `sizes` goes on counting when the arrays are full, to tell how much room they need."""
+    """A step's reports. `sizes` goes on counting when the arrays are full, to tell the room they need."""
 
     lists: Array
     codes: Array
@@ -57,9 +57,7 @@ class Rules(NamedTuple):
 
 
 @inline
-def _write(
-    output: Output, tree: Array, rank: Array, path: Array, length: int, positions: int, found: int
-) -> None:
+def _write(output: Output, tree: Array, rank: Array, path: Array, length: int, positions: int, found: int) -> None:
     """Adds the path's items at the positions in a mask, with the frequency of the member `found`."""
     lists, codes, _, sizes = output
     at, fits = sizes[CODES], sizes[CODES] + length <= len(codes)
@@ -112,7 +110,7 @@ def _least_support(rules: Rules, tree: Array, path: Array, length: int) -> float
 
 @inline
 def _split(rules: Rules, tree: Array, rank: Array, path: Array, length: int, output: Output) -> None:
-    """Writes the path's rules. A longer consequent is never more confident, so only good ones are extended."""
+    """Writes the path's rules. A longer consequent is never more confident, so only good ones grow."""
     joint, whole = tree[path[length - 1, 0] + COUNT], (1 << length) - 1
     chosen, size, position = 0, 0, 0
     while position < length or chosen:
@@ -129,9 +127,7 @@ def _split(rules: Rules, tree: Array, rank: Array, path: Array, length: int, out
             found = find_subset(tree, rank, path, whole - consequent)
             if joint / tree[found + COUNT] >= rules.min_confidence:
                 _write(output, tree, rank, path, length, whole - consequent, found)
-                _write(
-                    output, tree, rank, path, length, consequent, find_subset(tree, rank, path, consequent)
-                )
+                _write(output, tree, rank, path, length, consequent, find_subset(tree, rank, path, consequent))
                 chosen = consequent
                 size += 1
 

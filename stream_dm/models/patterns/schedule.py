@@ -10,8 +10,9 @@ from stream_dm.operators.base import BEGINNING, Times
 from stream_dm.state.arrays import grown
 from stream_dm.state.base import State
 
-# A task moves a key's window on to its first ROWS_SEEN rows, less those from before START. It then reports under
-# the time WINDOW_END, unless that is TIDY: such a task only frees memory. The tasks of a TURN go in key order.
+# A task moves a key's window on to its first ROWS_SEEN rows, less those from before START. It then reports
+# under the time WINDOW_END, unless that is TIDY: such a task only frees memory. The tasks of one TURN may run
+# in any order of keys.
 SLOT, ROWS_SEEN, START, WINDOW_END, TURN = range(5)
 TIDY = BEGINNING
 
@@ -35,8 +36,8 @@ class Windows(NamedTuple):
 class Schedule:
     """Turns rows and time into tasks.
 
-    With a slide of time, a window is [end - size, end). With a slide of rows it is (end - size, end], where `end`
-    is the time of the row that completes the slide.
+    With a slide of time, a window is [end - size, end). With a slide of rows it is (end - size, end], where
+    `end` is the time of the row that completes the slide.
     """
 
     def __init__(self, windows: Windows) -> None:
@@ -51,10 +52,12 @@ class Schedule:
         if not slide:
             return own_times <= places - size
         first_end = (own_times // slide + 1) * slide
-        return (first_end <= np.maximum(places, self._shared[_CLOSED])) & (own_times >= first_end - size)
+        closed = first_end <= np.maximum(places, self._shared[_CLOSED])
+        missed: Array = closed & (own_times >= first_end - size)
+        return missed
 
     def tasks(self, slots: Array, keys: int, places: Array, own_times: Array, times: Times) -> Array:
-        """What is due after these rows. A slot of -1 is a row that is not learned, and only shows the time."""
+        """What is due after these rows. A slot of -1 is a row that is not learned, but shows the time."""
         self._keys, self._active = grown(self._keys, keys), grown(self._active, keys)
         shared, row = self._shared, 0
         tasks = np.empty((16, 5), np.int64)
@@ -99,7 +102,7 @@ class Schedule:
 _Planning = tuple[Array, Array, Array]
 
 
-@kernel
+@inline
 def _add(state: _Planning, tasks: Array, slot: int, start: int, end: int, turn: int) -> None:
     keys, _, shared = state
     task = tasks[shared[_TASKS]]
@@ -125,7 +128,7 @@ def _tick(windows: Windows, state: _Planning, tasks: Array) -> None:
             _add(state, tasks, slot, end - size if size else BEGINNING, end, turn)
         stays = size > 0 and keys[slot, _LATEST] >= end + slide - size
         if size and not (slide and stays):
-            _add(state, tasks, slot, end + slide - size, np.int64(TIDY), turn)
+            _add(state, tasks, slot, end + slide - size, TIDY, turn)
         keys[slot, _LISTED] = stays
         active[staying] = slot
         staying += stays
@@ -150,8 +153,8 @@ def _plan(
     tick = slide or size
     clock, now = moment
     while True:
-        # Only a row or a silence ends a slide after that of the newest row. The input may be about to end, and
-        # how far the clock gets before it does depends on where batches were cut.
+        # Only a row or a silence ends a slide after that of the newest row. The input may be about to end,
+        # and how far the clock gets before it does depends on where batches were cut.
         due = now if now > clock else min(clock, shared[_NEWEST] + slide)
         if row < len(slots):
             due = max(places[row], shared[_CLOSED]) if slide else places[row]
@@ -181,7 +184,5 @@ def _plan(
         seen = keys[slot, _SEEN]
         if windows.slide_rows and seen % windows.slide_rows == 0:
             _add(state, tasks, slot, due + 1 - size if size else BEGINNING, due, shared[_TASKS])
-        if keys[slot, _UNTIDY] > windows.size_rows > 0 or (
-            windows.fold_rows and seen % windows.fold_rows == 0
-        ):
-            _add(state, tasks, slot, np.int64(BEGINNING), np.int64(TIDY), shared[_TASKS])
+        if keys[slot, _UNTIDY] > windows.size_rows > 0 or (windows.fold_rows and seen % windows.fold_rows == 0):
+            _add(state, tasks, slot, BEGINNING, TIDY, shared[_TASKS])

@@ -1,11 +1,11 @@
 """Grows a key's next tree from its last one.
 
-A candidate that the last tree counted takes that count plus its count in the change: the baskets that enter less
-those that leave. Only the candidates of patterns that have just become frequent are counted in the whole window.
-Without a last tree all are, and this is a plain depth-first search.
+A candidate that the last tree counted takes that count plus its count in the change: the baskets that
+enter less those that leave. Only the candidates of patterns that have just become frequent are counted in the
+whole window. Without a last tree all are, and this is a plain depth-first search.
 
-In lossy counting (Manku and Motwani, 2002) the window is the baskets since the last tree was stored. Each count
-adds the last tree's or, for a pattern that it lacks, the most that such a pattern can have had.
+In lossy counting (Manku and Motwani, 2002) the window is the baskets since the last tree was stored. Each
+count adds the last tree's or, for a pattern that it lacks, the most that such a pattern can have had.
 """
 
 from typing import Any, NamedTuple
@@ -39,7 +39,10 @@ _LONGEST_ITEMSET = MAX_PATTERNS.bit_length() - 1
 # Why a kernel stopped. Each comes with a number: the room that it lacks, or else the size of its result.
 DONE, TOO_MANY, TREE_FULL, CHANGE_FULL, WINDOW_FULL, ARENA_FULL, OUTPUT_FULL = range(7)
 EXACT = -1
-_FAMILY, _OLD_FAMILY, _NEXT = range(3)
+U = np.uint64
+
+# A frame of the search: a family, the next member to extend, and its line-up with the known members passed.
+_FAMILY, _OLD_FAMILY, _ROW, _LINE, _KNOWN, _KNOWN_DONE = range(6)
 
 
 class Goal(NamedTuple):
@@ -65,11 +68,9 @@ class Scratch(NamedTuple):
 
     @staticmethod
     def sized(items: int) -> "Scratch":
-        rank, totals, stamps, wanted, *others = (np.zeros(items + 1, np.int64) for _ in range(8))
-        path, counters = np.zeros(MAX_LENGTH + 2, np.int64), np.zeros(2, np.int64)
-        tally = Tally(rank, totals, stamps, wanted, path, counters)
-        frequency, former, listed, counts = others
-        return Scratch(tally, frequency, former, listed, counts, np.zeros((MAX_LENGTH + 2, 3), np.int64))
+        rank, totals, stamps, frequency, former, listed, counts = np.zeros((7, items + 1), np.int64)
+        tally = Tally(rank, totals, stamps, np.zeros(MAX_LENGTH + 2, np.int64), np.zeros(2, np.int64))
+        return Scratch(tally, frequency, former, listed, counts, np.zeros((MAX_LENGTH + 2, 6), np.int64))
 
 
 @inline
@@ -110,7 +111,7 @@ def _count_items(data: Array, span: Array, old: Array, scratch: Scratch, lossy: 
         while record < end:
             stamp += 1
             for at in range(record + ITEMS, record + data[record]):
-                item = np.uint64(data[np.uint64(at)])
+                item = U(data[U(at)])
                 if frequency[item] == 0:
                     frequency[item], items[size] = 1, item
                     size += 1
@@ -135,7 +136,7 @@ def _plant(tree: Array, old: Array, scratch: Scratch, size: int, spellings: Spel
     for finding in (True, False):
         found = _add_family(tree, root(tree), old, root(old) if len(old) else 0, scratch, size, goal)
         if finding:
-            frequent = scratch.tally.wanted
+            frequent = scratch.tally.totals
             for i in range(found):
                 frequent[i] = tree[member(root(tree), i) + ITEM]
             sort_items(spellings, frequent, found)
@@ -150,6 +151,37 @@ def _plant(tree: Array, old: Array, scratch: Scratch, size: int, spellings: Spel
     scratch.tally.counters[RANKS] = size
 
 
+@inline
+def _line_up(tree: Array, family: int, counted: bool, rank: Array, line: int) -> int:
+    """Lists a family's members at `line`: their ranks, their indices, and their indices in the old family.
+
+    Those whose joins the old border counts come first. Returns how many they are.
+    """
+    members, known = tree[family], 0
+    for index in range(members):
+        known += counted and tree[member(family, index) + NOTE] >= 0
+    next_known, next_new = line, line + known
+    for index in range(members):
+        at = member(family, index)
+        is_known = counted and tree[at + NOTE] >= 0
+        to = next_known if is_known else next_new
+        tree[to], tree[to + members], tree[to + 2 * members] = rank[tree[at + ITEM]], index, tree[at + NOTE]
+        next_known += is_known
+        next_new += not is_known
+    return known
+
+
+@inline
+def _list_candidates(tree: Array, family: int, first: int, scratch: Scratch, least: int) -> int:
+    """Lists the members from `first` on whose joins have at least this count."""
+    items, counts, listed = scratch.items, scratch.counts, 0
+    for index in range(first, tree[family]):
+        if counts[U(index)] >= least:
+            items[listed], counts[listed] = tree[member(family, index) + ITEM], counts[index]
+            listed += 1
+    return listed
+
+
 @kernel
 def search(
     tree: Array,
@@ -161,8 +193,11 @@ def search(
     spellings: Spellings,
     goal: Goal,
 ) -> tuple[int, int]:
-    """Fills `tree`, and leaves its items ranked. `change` and `window` are counters over the queue in `data`."""
-    tally, stack, ordered = scratch.tally, scratch.stack, goal.ordered
+    """Fills `tree`, and leaves its items ranked. `change` and `window` are counters over the queue `data`.
+
+    The line-ups of the families on the path take the far end of `tree`.
+    """
+    tally, stack, counts, ordered = scratch.tally, scratch.stack, scratch.counts, goal.ordered
     lossy = goal.unseen != EXACT
     size = _count_items(data, change.span if len(old) and not lossy else window.span, old, scratch, lossy)
     if member(1 + 2 * size, size) > len(tree):
@@ -170,9 +205,10 @@ def search(
     _plant(tree, old, scratch, size, spellings, goal)
 
     depth, top, patterns, room = 0, border(tree, root(tree)), tree[root(tree)], goal.border_words
-    stack[0, _FAMILY], stack[0, _OLD_FAMILY], stack[0, _NEXT] = root(tree), root(old) if len(old) else 0, 0
+    stack[0, _FAMILY], stack[0, _OLD_FAMILY], stack[0, _ROW] = root(tree), root(old) if len(old) else 0, 0
     while depth >= 0:
-        family, was, row = stack[depth, _FAMILY], stack[depth, _OLD_FAMILY], stack[depth, _NEXT]
+        frame = stack[depth]
+        family, was, row = frame[_FAMILY], frame[_OLD_FAMILY], frame[_ROW]
         members = tree[family]
         first = 0 if ordered else row + 1
         if patterns > MAX_PATTERNS or depth >= (MAX_LENGTH if ordered else _LONGEST_ITEMSET):
@@ -185,49 +221,46 @@ def search(
             tree[family + BORDER] = cells
             top += cells
             room -= cells
-        if member(top, members) > len(tree):
-            return TREE_FULL, member(top, members)
-        stack[depth, _NEXT] += 1
+        line = frame[_LINE] = (stack[depth - 1, _LINE] if depth else len(tree)) - 3 * members
+        if member(top, members) > line:
+            return TREE_FULL, member(top, members) + len(tree) - line
+        counted = was > 0 and old[was + BORDER] > 0
+        if row == 0:
+            frame[_KNOWN], frame[_KNOWN_DONE] = _line_up(tree, family, counted, tally.rank, line), 0
+
         prefix = member(family, row)
         old_row = tree[prefix + NOTE]
+        counted = counted and old_row >= 0
+        frame[_ROW] += 1
+        frame[_KNOWN_DONE] += counted and not ordered
         tally.path[depth] = tally.rank[tree[prefix + ITEM]]
-        change.span[READY], window.span[READY] = (
-            min(change.span[READY], depth),
-            min(window.span[READY], depth),
-        )
+        change.span[READY] = min(change.span[READY], depth)
+        window.span[READY] = min(window.span[READY], depth)
 
-        counted = old_row >= 0 and old[was + BORDER] > 0
+        # A set is joined only with the members after it.
+        known_from, known_to = frame[_KNOWN_DONE], frame[_KNOWN]
+        new_from = known_to + first - known_from if counted or known_from == known_to else known_from
         for known in (True, False):
-            wanted = 0
-            for column in range(first, members):
-                at = member(family, column)
-                if (counted and tree[at + NOTE] >= 0) == known:
-                    tally.wanted[wanted] = tally.rank[tree[at + ITEM]]
-                    wanted += 1
-            if wanted == 0:
+            start, end = (known_from, known_to if counted else 0) if known else (new_from, members)
+            if start >= end:
                 continue
+            wanted = tree[line + start : line + end]
             lacking = count_extensions(change if known else window, data, tally, depth, wanted)
             if lacking:
                 return CHANGE_FULL if known else WINDOW_FULL, lacking
             old_cells = border(old, was) + cell(old[was], old_row, 0, ordered) if known else 0
-            for column in range(first, members):
-                at = member(family, column)
-                if (counted and tree[at + NOTE] >= 0) == known:
-                    count = tally.totals[tally.rank[tree[at + ITEM]]]
-                    scratch.items[column - first] = tree[at + ITEM]
-                    scratch.counts[column - first] = count + (
-                        old[old_cells + tree[at + NOTE]] if known else 0
-                    )
-            if wanted == members - first:
-                break
+            for at in range(line + start, line + end):
+                before = old[U(old_cells + tree[U(at + 2 * members)])] if known else 0
+                counts[U(tree[U(at + members)])] = before + tally.totals[U(tree[U(at)])]
         if tree[family + BORDER]:
-            at = border(tree, family) + cell(members, row, first, ordered)
-            copy_words(scratch.counts, 0, tree, at, members - first)
+            cells_at = border(tree, family) + cell(members, row, first, ordered)
+            copy_words(counts, first, tree, cells_at, members - first)
 
+        listed = _list_candidates(tree, family, first, scratch, 0 if lossy else goal.threshold)
         old_children = old[member(was, old_row) + CHILDREN] if old_row >= 0 else 0
-        if _add_family(tree, top, old, old_children, scratch, members - first, goal):
+        if listed and _add_family(tree, top, old, old_children, scratch, listed, goal):
             depth += 1
-            stack[depth, _FAMILY], stack[depth, _OLD_FAMILY], stack[depth, _NEXT] = top, old_children, 0
+            stack[depth, _FAMILY], stack[depth, _OLD_FAMILY], stack[depth, _ROW] = top, old_children, 0
             tree[prefix + CHILDREN] = top
             patterns += tree[top]
             top = border(tree, top)

@@ -12,8 +12,8 @@ from stream_dm.models.patterns.arena import HEAD, TAIL, Arena
 
 BORDER, MEMBERS = 1, 2
 
-# A member. COUNT is an upper bound, and MISSED of it were not seen: that is 0 but in lossy counting. CHILDREN is
-# where its own family starts, or 0. NOTE belongs to the pass that is running.
+# A member. COUNT is an upper bound, and MISSED of it were not seen: that is 0 but in lossy counting.
+# CHILDREN is where its own family starts, or 0. NOTE belongs to the pass that is running.
 ITEM, COUNT, MISSED, CHILDREN, NOTE = range(5)
 WIDTH = 5
 
