@@ -10,6 +10,7 @@ import logging
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -26,7 +27,7 @@ USER, PASSWORD = "tester", "open-sesame-4711"
 # TLS asks for a client certificate; SASL and SASLTLS take PLAIN and both kinds of SCRAM.
 PROTOCOLS = {"PLAIN": "PLAINTEXT", "TLS": "SSL", "SASL": "SASL_PLAINTEXT", "SASLTLS": "SASL_SSL"}
 JAVA_OPTIONS = ["-Xmx768m", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-XX:TieredStopAtLevel=1"]
-PATIENCE = 120
+PATIENCE = 60
 
 
 class NoBroker(Exception):
@@ -81,10 +82,10 @@ class Broker:
             }
 
     def produce(self, topic, messages, config=None):
-        """Writes each message: a value, or a dictionary of `value`, `key`, `partition`, `timestamp`, `headers`."""
+        """Writes each message: a value, or a dictionary of value, key, partition, timestamp, headers."""
         failures = []
         reports = {"on_delivery": lambda error, _: failures.append(error), "delivery.report.only.error": True}
-        settings = {"enable.idempotence": True, "partitioner": "murmur2_random", **reports, **(config or {})}
+        settings = {"max.in.flight": 1, "partitioner": "murmur2_random", **reports, **(config or {})}
         producer = Producer(self.client_config(**settings))
         producer.list_topics(topic, PATIENCE)
         for count, message in enumerate(messages, 1):
@@ -222,6 +223,32 @@ class JavaBroker(ManagedBroker):
     def _answers(self):
         assert self._process.poll() is None, (self.folder / "broker.log").read_text()[-4000:]
         return super()._answers()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Meanwhile it keeps its connections but answers nothing."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def second_node(self):
+        """Yields node 2 of this cluster, and the settings to start it with again."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            node = JavaBroker(Path(folder))
+            settings = {
+                "process.roles": "broker",
+                "node.id": 2,
+                "controller.quorum.voters": f"1@{self.addresses['CONTROLLER']}",
+                "listeners": node._settings()["advertised.listeners"],
+            }
+            try:
+                node.start(settings)
+                yield node, settings
+            finally:
+                node.stop()
 
     def stop(self, kill=False):
         if self._process:

@@ -1,0 +1,84 @@
+"""Where the reading of one partition stands."""
+
+import math
+from collections import deque
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import values
+from stream_dm.connector import Position, Status
+
+HOW_TO_GO_ON = "To go on without them, run with --reset and the stream's name, which forgets its position."
+LONG_POLL_SECONDS = 0.5
+# A broker that is well answers every long poll, so older word than this says nothing about now.
+_FRESH_SECONDS = LONG_POLL_SECONDS + 1
+_SILENT_SECONDS = LONG_POLL_SECONDS + 5
+_BATCH_OVERHEAD_BYTES = 2048
+
+
+class Cursor:
+    """The fetcher adds rows at `fetched`, and the source takes them at `offset`."""
+
+    def __init__(self, topic_id: str | None, start: int, offset: int, rows: int) -> None:
+        self.topic_id = topic_id
+        # A replay has no earlier position for its first step, so each one says where reading began.
+        self.start = start
+        self.offset = self.fetched = offset
+        # Counting the rows since `start` shows whether a replay found them all.
+        self.rows = rows
+        self.held_bytes = 0
+        self.needed_until = 0
+        self.high_watermark: int | None = None
+        self.heard_at = -math.inf
+        self.asked_at = math.inf
+        self.failed = False
+        self._held: deque[tuple[pa.RecordBatch, int]] = deque()
+
+    def position(self) -> Position:
+        return {"topic_id": self.topic_id, "start": self.start, "offset": self.offset, "rows": self.rows}
+
+    def add(self, records: pa.RecordBatch, next_offset: int) -> None:
+        self.fetched = next_offset
+        if records.num_rows:
+            size = records.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES
+            self._held.append((records, size))
+            self.held_bytes += size
+
+    def has_rows(self, end: float) -> bool:
+        return bool(self._held) and self.offset < end
+
+    def take(self, most_rows: float, most_bytes: float, end: float) -> list[pa.RecordBatch]:
+        """Rows before offset `end`. It moves on over gaps and markers even when it takes none."""
+        taken = []
+        while self._held and most_rows > 0 and most_bytes > 0:
+            records, size = self._held[0]
+            offsets = values(records.column("_offset"), np.int64)
+            before_end = len(offsets) if offsets[-1] < end else int(offsets.searchsorted(end))
+            count = int(min(most_rows, before_end))
+            share = size * count // len(offsets)
+            if count == len(offsets):
+                self._held.popleft()
+            else:
+                self._held[0] = records.slice(count), size - share
+            if not count:
+                break
+            taken.append(records.slice(0, count))
+            self.held_bytes, self.rows = self.held_bytes - share, self.rows + count
+            most_rows, most_bytes = most_rows - count, most_bytes - share
+        following = self._held[0][0].column("_offset")[0].as_py() if self._held else self.fetched
+        self.offset = max(self.offset, int(min(following, end)))
+        return taken
+
+    def is_current(self, now: float) -> bool:
+        return now - self.heard_at < _FRESH_SECONDS
+
+    def status(self, end: float, now: float) -> Status:
+        if self.high_watermark is not None and self.offset >= end:
+            return Status.ENDED
+        if self.failed or now - self.asked_at > _SILENT_SECONDS:
+            return Status.UNREACHABLE
+        # Rows in or behind an open transaction cannot be fetched yet, but they lie below the high watermark.
+        if self.is_current(now) and self.offset >= (self.high_watermark or 0):
+            return Status.CAUGHT_UP
+        return Status.UNREAD

@@ -1,0 +1,101 @@
+"""The bytes that a fetch returns for one partition, as columns."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP, Array, empty_rows
+from stream_dm_connectors.kafka import compression
+from stream_dm_connectors.kafka import record_kernels as kernels
+
+SCHEMA = pa.schema({"_offset": pa.int64(), "_timestamp": TIMESTAMP, "_key": pa.binary(), "_value": pa.binary()})
+MAX_BATCH_BYTES = 128 * 2**20
+_DECOMPRESSED_BYTES = 16 * 2**20
+
+
+class Decoded(NamedTuple):
+    records: pa.RecordBatch
+    next_offset: int
+    stopped_at: int | None = None
+    """How many bytes were used, if the rest would have decompressed to too much at once."""
+
+
+def decode(fetched: bytes, offset: int, aborted: Iterable[tuple[int, int]] = ()) -> Decoded:
+    """The committed records from `offset` on; raises ValueError on damaged bytes.
+
+    `aborted` has the producer and first offset of each aborted transaction.
+    """
+    data = np.frombuffer(fetched, np.uint8)
+    transactions = np.array([(*pair, 0) for pair in sorted(aborted)], np.int64).reshape(-1, 3)
+    table = np.empty((len(data) // kernels.HEADER_BYTES, kernels.BATCH_FIELDS), np.int64)
+    count, next_offset = kernels.scan_batches(data, offset, transactions, kernels.crc_tables(), table)
+    if not count:
+        return Decoded(empty_rows(SCHEMA), next_offset)
+    batches, stopped_at, limit = table[:count], None, _DECOMPRESSED_BYTES
+    while (expanded := _expand(data, batches, limit)) is None:
+        if len(batches) > 1:
+            batches = batches[: max(1, len(batches) // 4)]
+            next_offset, stopped_at = int(batches[-1, kernels.LAST_OFFSET]) + 1, int(batches[-1, kernels.END])
+        elif limit < MAX_BATCH_BYTES:
+            limit = MAX_BATCH_BYTES
+        else:
+            raise ValueError(f"a batch decompresses to more than {MAX_BATCH_BYTES >> 20} MiB")
+    return Decoded(_read_records(*expanded, batches, offset), next_offset, stopped_at)
+
+
+def _expand(data: Array, batches: Array, limit: int) -> tuple[Array, Array] | None:
+    """The data with the contents of its compressed batches, and where those lie for each compression."""
+    regions = np.zeros((len(compression.NAMES), 2), np.int64)
+    kinds = batches[:, kernels.ATTRIBUTES] & kernels.COMPRESSION_BITS
+    if not kinds.any():
+        return data, regions
+    used = np.flatnonzero(np.bincount(kinds))
+    parts, size = [], 0
+    for kind in used:
+        contents: Array | None = data
+        if kind:
+            starts, ends = batches[kinds == kind, kernels.START], batches[kinds == kind, kernels.END]
+            bounds, payloads = _gather(data, starts, ends - starts)
+            contents = compression.decompress(compression.NAMES[kind], payloads, bounds, limit)
+        if contents is None:
+            return None
+        regions[kind] = size, size + len(contents)
+        parts.append(contents)
+        size += len(contents)
+    expanded = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    expanded.flags.writeable = False  # like the fetched bytes, so that one compiled kernel serves both
+    return expanded, regions
+
+
+def _read_records(data: Array, regions: Array, batches: Array, offset: int) -> pa.RecordBatch:
+    count = int(batches[:, kernels.COUNT].sum())
+    if count * kernels.MIN_RECORD_BYTES > len(data):
+        raise ValueError("a batch holds fewer records than it says")
+    columns = np.empty((6, count), np.int64)
+    kernels.scan_records(data, batches, regions, columns)
+    if (regions[1:, 0] != regions[1:, 1]).any():
+        raise ValueError("a batch holds more than its records")
+    offsets, times, key_starts, key_sizes, starts, sizes = columns[:, columns[0].searchsorted(offset) :]
+    arrays = [
+        _array(pa.int64(), offsets, offsets.copy()),
+        _array(TIMESTAMP, times, times.copy()),
+        _array(pa.binary(), key_sizes, *_gather(data, key_starts, key_sizes)),
+        _array(pa.binary(), sizes, *_gather(data, starts, sizes)),
+    ]
+    return pa.RecordBatch.from_arrays(arrays, schema=SCHEMA)
+
+
+def _gather(data: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
+    bounds = np.empty(len(starts) + 1, np.int32)
+    kernels.add_up(sizes, bounds)
+    out = np.frombuffer(pa.allocate_buffer(int(bounds[-1])), np.uint8)
+    kernels.gather(data, starts, bounds, out)
+    return bounds, out
+
+
+def _array(kind: pa.DataType, negative_if_null: Array, *buffers: Array) -> pa.Array:
+    valid = negative_if_null >= 0
+    bitmap = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(kind, len(valid), [bitmap, *map(pa.py_buffer, buffers)])

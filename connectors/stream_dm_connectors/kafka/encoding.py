@@ -1,0 +1,71 @@
+"""Columns of keys and values, as record batches."""
+
+import struct
+import time
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from crc32c import crc32c
+
+from stream_dm.columns import Array, present
+from stream_dm_connectors.kafka import compression
+from stream_dm_connectors.kafka import record_kernels as kernels
+from stream_dm_connectors.kafka.settings import Compression
+
+# Base offset, length, leader epoch, format and checksum; then what the checksum covers.
+_PREFIX = struct.Struct(">qiibI")
+_CHECKED = struct.Struct(">hiqqqhii")
+
+
+class Stamp(NamedTuple):
+    """Who wrote a batch. With the defaults, nobody in particular, and outside any transaction."""
+
+    producer: int = -1
+    epoch: int = -1
+    sequence: int = -1
+
+
+class Messages:
+    def __init__(self, keys: pa.Array | None, values: pa.Array) -> None:
+        keys = pa.nulls(len(values), pa.large_binary()) if keys is None else keys
+        self._keyed = present(keys).copy()
+        self._key_bounds, self._keys = _buffers(keys)
+        self._bounds, self._values = _buffers(values)
+        self.sizes = np.diff(self._bounds + self._key_bounds)
+
+    def place(self, partitions: int, keyless: int) -> dict[int, Array]:
+        """The rows of each partition, in order. Those without a key go to `keyless`."""
+        # numpy sorts 16-bit numbers in linear time.
+        placed = np.full(len(self._keyed), keyless, np.uint16 if partitions <= 2**16 else np.int32)
+        kernels.place_keys(self._keyed, self._key_bounds, self._keys, partitions, placed)
+        groups = np.split(np.argsort(placed, kind="stable"), np.cumsum(np.bincount(placed))[:-1])
+        return {partition: rows for partition, rows in enumerate(groups) if len(rows)}
+
+    def batch(self, rows: Array, limit: int, codec: Compression, stamp: Stamp) -> tuple[bytes, int]:
+        """A batch of the first `rows`, and their count: `limit` bytes before compression, or one row."""
+        first = self.sizes[rows[0]] + kernels.MAX_RECORD_OVERHEAD
+        out = np.empty(max(limit - kernels.HEADER_BYTES, first), np.uint8)
+        rows = rows[:1] if limit - kernels.HEADER_BYTES < first else rows
+        count, size = kernels.write_records(
+            rows, self._keyed, self._key_bounds, self._keys, self._bounds, self._values, out
+        )
+        records = compression.compress(codec, out[:size].tobytes())
+        attributes = compression.NAMES.index(codec) | (kernels.TRANSACTIONAL if stamp.producer >= 0 else 0)
+        # Not the event time: retention would delete old rows at once, and brokers refuse times far ahead.
+        now = time.time_ns() // 1_000_000
+        header = _CHECKED.pack(attributes, count - 1, now, now, *stamp, count)
+        length = kernels.HEADER_BYTES - 12 + len(records)
+        return _PREFIX.pack(0, length, -1, 2, crc32c(records, crc32c(header))) + header + records, count
+
+
+def _buffers(column: pa.Array) -> tuple[Array, Array]:
+    wide = column.cast(pa.large_binary())
+    _, bounds, data = wide.buffers()
+    arrays = (
+        np.frombuffer(bounds, np.int64, len(wide) + 1, 8 * wide.offset),
+        np.frombuffer(data or b"", np.uint8),
+    )
+    for array in arrays:
+        array.flags.writeable = False
+    return arrays

@@ -1,0 +1,271 @@
+"""Keeps a few fetches' rows ready for each partition, on a thread of its own.
+
+It goes on while the engine is busy, so the next step's rows are at hand and statuses are never stale.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Collection, Coroutine
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+from kafka import errors
+from kafka.protocol.consumer import FetchRequest
+
+from stream_dm.connector import Unavailable
+from stream_dm.errors import StreamDmError
+from stream_dm_connectors.kafka.client import Client, Topic, check
+from stream_dm_connectors.kafka.cursor import HOW_TO_GO_ON, LONG_POLL_SECONDS, Cursor
+from stream_dm_connectors.kafka.decoding import decode
+from stream_dm_connectors.kafka.offsets import READ_COMMITTED, find_offsets, is_compacted
+from stream_dm_connectors.kafka.settings import Address, Start
+
+log = logging.getLogger("stream_dm")
+
+_RESPONSE_BYTES = 8 * 2**20
+_HELD_BYTES = 64 * 2**20
+_SHORT_POLL_SECONDS = 0.005
+# At the end of a busy topic, fetching any more often would only take time from the engine.
+_PACE_SECONDS = 0.003
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 2.0
+
+
+class Fetcher:
+    """The public attributes are shared with the source, under `changed`."""
+
+    def __init__(self, client: Client, cursors: dict[int, Cursor], start: Start, until_end: bool) -> None:
+        self.changed = threading.Condition()
+        self.cursors = cursors
+        self.topic: Topic | None = None
+        self.compacted = False
+        # Where a first run starts, and where a partition starts that turns up later.
+        self.starts: dict[int, int] | None = {} if cursors else None
+        self.beginnings: dict[int, int] = {}
+        self.paused: Collection[int] = ()
+        self.taken_at = -math.inf
+        self.ready = False
+        self.trouble: Unavailable | None = None
+        self.failure: Exception | None = None
+        self._client, self._start, self._until_end = client, start, until_end
+        self._ends: dict[int, int] | None = None
+        self._busy: set[Address] = set()
+        self._resting: set[int] = set()
+        self._fetch_bytes: dict[int, int] = {}
+        self._served_at: dict[int, float] = {}
+        client.net.call_soon_threadsafe(self._guard(self._watch()))
+
+    def end(self, partition: int) -> float:
+        return math.inf if self._ends is None else self._ends.get(partition, 0)
+
+    def wake(self) -> None:
+        self._client.net.call_soon_threadsafe(self._dispatch)
+
+    def check_topic_id(self) -> None:
+        known = {cursor.topic_id for cursor in self.cursors.values()} - {None}
+        if self.topic and self.topic.id and known - {self.topic.id.hex}:
+            self.failure = StreamDmError(
+                f"Topic {self._client.topic} is not the one that was being read: it was deleted and made "
+                f"again, or the URL has changed. The old one may have had unread messages. {HOW_TO_GO_ON}"
+            )
+            raise self.failure
+
+    async def _guard(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            with self.changed:
+                self.failure = self.failure or error
+                self.changed.notify_all()
+
+    async def _watch(self) -> None:
+        """Looks at the topic now and then, and with back-off for as long as there is trouble."""
+        pause, due = _FIRST_RETRY_SECONDS, 0.0
+        while not self.failure:
+            if self.trouble or time.monotonic() >= due:
+                try:
+                    await self._survey()
+                    due = time.monotonic() + self._client.settings.metadata_max_age_ms / 1000
+                except Unavailable as trouble:
+                    self._report(trouble, ())
+            await self._client.net.sleep(pause)
+            pause = min(2 * pause, _LAST_RETRY_SECONDS) if self.trouble else 2 * _FIRST_RETRY_SECONDS
+
+    async def _survey(self) -> None:
+        client = self._client
+        topic = await client.find_topic(create=False)
+        partitions = range(topic.partitions)
+        with self.changed:
+            self.topic = topic
+            self.check_topic_id()
+            new = [number for number in partitions if number not in self.cursors and number not in self.beginnings]
+            self._resting.clear()
+        if not self.ready:
+            self.compacted = await is_compacted(client)
+            if self.starts is None:
+                self.starts = await find_offsets(client, topic, partitions, self._start)
+            if self._until_end:
+                self._ends = await find_offsets(client, topic, partitions, "latest")
+        self._dispatch()
+        beginnings = await find_offsets(client, topic, new, "earliest")
+        with self.changed:
+            self.beginnings |= beginnings
+            self.ready = True
+            self._note_recovery()
+            self.changed.notify_all()
+        self._dispatch()
+
+    def _report(self, trouble: Unavailable, partitions: Collection[int]) -> None:
+        with self.changed:
+            if not self.trouble:
+                log.warning("Cannot read topic %s for now, and will keep trying: %s", self._client.topic, trouble)
+            self.trouble = trouble
+            for partition in partitions:
+                cursor = self.cursors[partition]
+                cursor.failed, cursor.heard_at, cursor.asked_at = True, -math.inf, math.inf
+            self._resting.update(partitions)
+            self.changed.notify_all()
+
+    def _note_recovery(self) -> None:
+        if self.trouble and not any(cursor.failed for cursor in self.cursors.values()):
+            log.info("Reading topic %s again.", self._client.topic)
+            self.trouble = None
+
+    def _dispatch(self) -> None:
+        """Starts a fetch at each leader that has none under way, for its partitions that have room."""
+        with self.changed:
+            if self.topic is None or not self.ready or self.failure:
+                return
+            held = {number: cursor.held_bytes for number, cursor in self.cursors.items()}
+            crowded = sum(held.values()) > _HELD_BYTES
+            starved = not any(
+                cursor.has_rows(self.end(number)) and number not in self.paused
+                for number, cursor in self.cursors.items()
+            )
+            wanted: dict[Address, list[int]] = {}
+            full: set[Address] = set()
+            for number, cursor in self.cursors.items():
+                leader = self.topic.leaders.get(number)
+                if leader is None:
+                    self._report(Unavailable(f"Partition {number} has no leader"), [number])
+                if leader is None or leader.address in self._busy or number in self._resting:
+                    continue
+                needed = cursor.fetched < cursor.needed_until or cursor.high_watermark is None or cursor.failed
+                if cursor.fetched >= self.end(number) and not needed:
+                    continue
+                room = held[number] < self._client.settings.max_partition_fetch_bytes
+                if needed or (room and (not crowded or (starved and number not in self.paused))):
+                    wanted.setdefault(leader.address, []).append(number)
+                else:
+                    cursor.heard_at = -math.inf
+                    full.add(leader.address)
+            for address, partitions in wanted.items():
+                self._busy.add(address)
+                request = self._request(self.topic, partitions, others_wait=address in full)
+                self._client.net.call_soon(self._guard(self._fetch(address, partitions, request)))
+
+    def _request(self, topic: Topic, partitions: list[int], others_wait: bool) -> Any:
+        now = time.monotonic()
+        wait = LONG_POLL_SECONDS
+        if not all(self.cursors[number].is_current(now) for number in partitions):
+            wait = 0
+        elif others_wait and now - self.taken_at < 1:
+            wait = _SHORT_POLL_SECONDS  # a full partition is being emptied, and soon needs the connection
+        # A broker fills its answer in the order asked, so those that were served longest ago come first.
+        partitions.sort(key=lambda number: self._served_at.get(number, 0))
+        entries = []
+        for number in partitions:
+            self.cursors[number].asked_at = now
+            entries.append(
+                FetchRequest.FetchTopic.FetchPartition(
+                    partition=number,
+                    current_leader_epoch=topic.leaders[number].epoch,
+                    fetch_offset=self.cursors[number].fetched,
+                    partition_max_bytes=self._fetch_size(number),
+                )
+            )
+        return FetchRequest(
+            max_wait_ms=int(min(wait * 1000, self._client.settings.request_timeout_ms / 2)),
+            min_bytes=1,
+            max_bytes=_RESPONSE_BYTES,
+            isolation_level=READ_COMMITTED,
+            topics=[FetchRequest.FetchTopic(topic=self._client.topic, topic_id=topic.id, partitions=entries)],
+            min_version=4,
+            max_version=13 if topic.id else 12,
+        )
+
+    def _fetch_size(self, partition: int) -> int:
+        usual = self._client.settings.max_partition_fetch_bytes
+        return min(usual, self._fetch_bytes.get(partition, usual))
+
+    async def _fetch(self, address: Address, partitions: list[int], request: Any) -> None:
+        began = time.monotonic()
+        try:
+            response = await self._client.send(address, request, lane="fetch")
+            check(response.error_code, f"read topic {self._client.topic}")
+        except Unavailable as trouble:
+            self._report(trouble, partitions)
+        else:
+            await self._accept(partitions, [answer for topic in response.responses for answer in topic.partitions])
+            at_end = all(self.cursors[n].fetched >= (self.cursors[n].high_watermark or 0) for n in partitions)
+            if at_end and (early := began + _PACE_SECONDS - time.monotonic()) > 0:
+                await self._client.net.sleep(early)
+        self._busy.discard(address)
+        self._dispatch()
+
+    async def _accept(self, asked: list[int], answers: list[Any]) -> None:
+        now, arrived, size = time.monotonic(), [], 0
+        for number in asked:
+            self.cursors[number].asked_at = math.inf
+        for answer in answers:
+            number = answer.partition_index
+            try:
+                if answer.error_code == errors.OffsetOutOfRangeError.errno:
+                    await self._explain_gap(number)
+                check(answer.error_code, f"read topic {self._client.topic}")
+            except Unavailable as trouble:
+                self._report(trouble, [number])
+                continue
+            # Past the budget, which takes very compressible data, the rest is left to be fetched again.
+            rows = self._decode(answer) if answer.records and size < _HELD_BYTES else None
+            size += rows[0].get_total_buffer_size() if rows else 0
+            arrived.append((self.cursors[number], answer.high_watermark, rows))
+        with self.changed:
+            was_failing = any(cursor.failed for cursor, _, _ in arrived)
+            for cursor, high_watermark, rows in arrived:
+                cursor.high_watermark, cursor.heard_at, cursor.failed = high_watermark, now, False
+                if rows:
+                    cursor.add(*rows)
+            if was_failing:
+                self._note_recovery()
+            self.changed.notify_all()
+
+    async def _explain_gap(self, partition: int) -> NoReturn:
+        client, offset = self._client, self.cursors[partition].fetched
+        topic = await client.find_topic(create=False)
+        first = (await find_offsets(client, topic, [partition], "earliest"))[partition]
+        where = f"partition {partition} of topic {client.topic}"
+        if offset < first:
+            gap = f"Offsets {offset} to {first - 1} of {where} were deleted before they were read."
+        else:
+            gap = f"Reading had reached offset {offset} of {where}, but the broker's log now ends before that."
+        raise StreamDmError(f"{gap} {HOW_TO_GO_ON}")
+
+    def _decode(self, answer: Any) -> tuple[pa.RecordBatch, int]:
+        number, topic = answer.partition_index, self._client.topic
+        offset = self.cursors[number].fetched
+        aborted = [(each.producer_id, each.first_offset) for each in answer.aborted_transactions or ()]
+        try:
+            records, next_offset, stopped_at = decode(answer.records, offset, aborted)
+        except ValueError as damage:
+            raise StreamDmError(
+                f"Cannot read partition {number} of topic {topic} from offset {offset}: {damage}."
+            ) from None
+        if next_offset > offset:
+            self._served_at[number] = time.monotonic()
+        self._fetch_bytes[number] = stopped_at or self._fetch_size(number) * 17 // 16 + 1
+        count = records.num_rows
+        records = records.append_column("_partition", pa.array(np.full(count, number, np.int32)))
+        return records.append_column("_topic", pa.repeat(pa.scalar(topic, pa.string()), count)), next_offset

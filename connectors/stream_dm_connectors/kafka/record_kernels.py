@@ -1,0 +1,255 @@
+"""The per-record loops over Kafka's record batches (message format 2).
+
+A batch is a 61-byte header and then its records, which may be compressed. In a record, numbers are zigzag
+varints: length, attributes (a byte), time delta, offset delta, key size, key, value size, value, headers.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+
+HEADER_BYTES = 61
+MIN_RECORD_BYTES = 7
+MAX_RECORD_OVERHEAD = 23
+COMPRESSION_BITS = 0x07
+LOG_APPEND_TIME = 0x08
+TRANSACTIONAL = 0x10
+CONTROL = 0x20
+NO_TIME = -1
+
+# The columns of the table that `scan_batches` fills.
+BASE_OFFSET, LAST_OFFSET, START, END, ATTRIBUTES, COUNT, TIME = range(7)
+BATCH_FIELDS = 7
+
+_MAX_MILLIS = 253_402_300_799_999  # the end of the year 9999
+_MURMUR_SEED, _MURMUR_MIX, _LOW_32 = 0x9747B28C, 0x5BD1E995, 0xFFFFFFFF
+
+
+@cache
+def crc_tables() -> Array:
+    """CRC-32C of each byte followed by 0 to 15 zeros, to take 16 bytes at a time."""
+    first = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        first = (first >> 1) ^ ((first & 1) * np.uint32(0x82F63B78))
+    tables = [first]
+    for _ in range(15):
+        tables.append((tables[-1] >> 8) ^ first[tables[-1] & 0xFF])
+    return np.concatenate(tables)
+
+
+@kernel
+def crc32c(data: Array, start: int, end: int, tables: Array) -> int:
+    crc = _LOW_32
+    whole = (end - start) // 16
+    for block in range(whole):
+        at = start + 16 * block
+        mixed = 0
+        for i in range(4, 16):
+            mixed ^= tables[np.uint64(256 * (15 - i) + data[np.uint64(at + i)])]
+        for i in range(4):
+            mixed ^= tables[np.uint64(256 * (15 - i) + (data[np.uint64(at + i)] ^ (crc >> 8 * i) & 0xFF))]
+        crc = mixed
+    for at in range(start + 16 * whole, end):
+        crc = tables[(crc ^ data[at]) & 0xFF] ^ (crc >> 8)
+    return crc ^ _LOW_32
+
+
+@kernel
+def _big_endian(data: Array, at: int, size: int) -> int:
+    """Unsigned, unless it has all 8 bytes."""
+    value = 0
+    for i in range(size):
+        value = value << 8 | data[at + i]
+    return value
+
+
+@inline
+def _read_varint(data: Array, at: int, end: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 64, 7):
+        if at >= end:
+            break
+        byte = data[np.uint64(at)]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return (value >> 1 & 0x7FFF_FFFF_FFFF_FFFF) ^ -(value & 1), at
+    raise ValueError("a record is cut short")
+
+
+@inline
+def _write_varint(out: Array, at: int, number: int) -> int:
+    value = number << 1 ^ number >> 63
+    while value >= 0x80:
+        out[at] = value & 0x7F | 0x80
+        value >>= 7
+        at += 1
+    out[at] = value
+    return at + 1
+
+
+@inline
+def _varint_size(number: int) -> int:
+    value, size = number << 1 ^ number >> 63, 1
+    while value >= 0x80:
+        value >>= 7
+        size += 1
+    return size
+
+
+@inline
+def _copy(source: Array, start: int, size: int, out: Array, at: int) -> None:
+    # Unsigned indexes need no check for a negative one, which lets the loop be vectorised.
+    for i in range(size):
+        out[np.uint64(at + i)] = source[np.uint64(start + i)]
+
+
+@kernel
+def _aborted_transaction(aborted: Array, producer: int, offset: int) -> int:
+    """The row of this producer's last aborted transaction that began by `offset`, or -1."""
+    low, high = 0, len(aborted)
+    while low < high:
+        middle = (low + high) // 2
+        if aborted[middle, 0] < producer or (aborted[middle, 0] == producer and aborted[middle, 1] <= offset):
+            low = middle + 1
+        else:
+            high = middle
+    return low - 1 if low and aborted[low - 1, 0] == producer else -1
+
+
+@kernel
+def scan_batches(data: Array, offset: int, aborted: Array, tables: Array, batches: Array) -> tuple[int, int]:
+    """Lists the whole batches of committed records from `offset` on; returns their count and next offset.
+
+    `aborted` has sorted rows (producer, first offset, 0); the 0 becomes 1 at the transaction's marker.
+    """
+    count = at = 0
+    while at + 17 <= len(data):
+        if data[at + 16] != 2:
+            raise ValueError("a batch is damaged, or in a format older than Kafka 0.11")
+        end = at + 12 + _big_endian(data, at + 8, 4)
+        if end > len(data):
+            break  # a fetch may end in the middle of a batch
+        if end < at + HEADER_BYTES or crc32c(data, at + 21, end, tables) != _big_endian(data, at + 17, 4):
+            raise ValueError("a batch does not match its checksum")
+        base, attributes = _big_endian(data, at, 8), _big_endian(data, at + 21, 2)
+        if not 0 <= base < 2**62 or attributes & COMPRESSION_BITS > 4:
+            raise ValueError("a batch has an impossible header")
+        last, records = base + _big_endian(data, at + 23, 4), _big_endian(data, at + 57, 4)
+        wanted = records > 0 and last >= offset and not attributes & CONTROL
+        if attributes & TRANSACTIONAL:
+            row = _aborted_transaction(aborted, _big_endian(data, at + 43, 8), last)
+            if row >= 0 and not aborted[row, 2]:
+                aborted[row, 2] = attributes & CONTROL != 0
+                wanted = False
+        if wanted:
+            batches[count, BASE_OFFSET], batches[count, LAST_OFFSET] = base, last
+            batches[count, START], batches[count, END] = at + HEADER_BYTES, end
+            batches[count, ATTRIBUTES], batches[count, COUNT] = attributes, records
+            batches[count, TIME] = _big_endian(data, at + (35 if attributes & LOG_APPEND_TIME else 27), 8)
+            count += 1
+        offset, at = max(offset, last + 1), end
+    return count, offset
+
+
+@kernel
+def scan_records(data: Array, batches: Array, regions: Array, columns: Array) -> None:
+    """Fills `columns` with offsets, microseconds, and the starts and sizes (-1: null) of keys and values.
+
+    The records of all batches with compression `c` lie end to end in `data`, between the two `regions[c]`.
+    """
+    row, previous = 0, -1
+    for batch in range(len(batches)):
+        attributes = batches[batch, ATTRIBUTES]
+        compression = attributes & COMPRESSION_BITS
+        at, limit = batches[batch, START], batches[batch, END]
+        if compression:
+            at, limit = regions[compression, 0], regions[compression, 1]
+        for _ in range(batches[batch, COUNT]):
+            size, at = _read_varint(data, at, limit)
+            if not 0 < size <= limit - at:
+                raise ValueError("a record is cut short")
+            end = at + size
+            elapsed, at = _read_varint(data, at + 1, end)
+            delta, at = _read_varint(data, at, end)
+            offset = batches[batch, BASE_OFFSET] + delta
+            if not previous < offset <= batches[batch, LAST_OFFSET]:
+                raise ValueError("a record's offset is out of order")
+            millis = batches[batch, TIME] + (0 if attributes & LOG_APPEND_TIME else elapsed)
+            columns[0, row] = previous = offset
+            columns[1, row] = millis * 1000 if 0 <= millis <= _MAX_MILLIS else NO_TIME
+            for field in range(2, 6, 2):
+                size, at = _read_varint(data, at, end)
+                if not -1 <= size <= end - at:
+                    raise ValueError("a record is cut short")
+                columns[field, row], columns[field + 1, row] = at, size
+                at += max(size, 0)
+            row, at = row + 1, end
+        if compression:
+            regions[compression, 0] = at
+        elif at != limit:
+            raise ValueError("a batch holds more than its records")
+
+
+@kernel
+def add_up(sizes: Array, bounds: Array) -> None:
+    bounds[0] = total = 0
+    for i in range(len(sizes)):
+        total += max(sizes[i], 0)
+        bounds[i + 1] = total
+
+
+@kernel
+def gather(data: Array, starts: Array, bounds: Array, out: Array) -> None:
+    for i in range(len(starts)):
+        _copy(data, starts[i], bounds[i + 1] - bounds[i], out, bounds[i])
+
+
+@kernel
+def write_records(
+    rows: Array, keyed: Array, key_bounds: Array, keys: Array, bounds: Array, values: Array, out: Array
+) -> tuple[int, int]:
+    """Writes as many of the `rows` as fit in `out`, all at the batch's time. Returns their count and size."""
+    at = 0
+    for count in range(len(rows)):
+        row = rows[count]
+        key_size = key_bounds[row + 1] - key_bounds[row] if keyed[row] else -1
+        value_size = bounds[row + 1] - bounds[row]
+        size = 3 + _varint_size(count) + _varint_size(key_size) + _varint_size(value_size)
+        size += max(key_size, 0) + value_size
+        if at + _varint_size(size) + size > len(out):
+            return count, at
+        at = _write_varint(out, at, size)
+        out[at] = out[at + 1] = 0
+        at = _write_varint(out, _write_varint(out, at + 2, count), key_size)
+        _copy(keys, key_bounds[row], key_size, out, at)
+        at = _write_varint(out, at + max(key_size, 0), value_size)
+        _copy(values, bounds[row], value_size, out, at)
+        out[at + value_size] = 0
+        at += value_size + 1
+    return len(rows), at
+
+
+@kernel
+def place_keys(keyed: Array, bounds: Array, keys: Array, partitions: int, out: Array) -> None:
+    """The partition that Java's producer picks for each row with a key: by the key's murmur2 hash."""
+    for row in range(len(out)):
+        if not keyed[row]:
+            continue
+        at, end = bounds[row], bounds[row + 1]
+        hashed = _MURMUR_SEED ^ (end - at)
+        while at < end:
+            size, word = min(4, end - at), 0
+            for i in range(size):
+                word |= keys[at + i] << 8 * i
+            if size == 4:
+                word = word * _MURMUR_MIX & _LOW_32
+                hashed = (hashed * _MURMUR_MIX ^ (word ^ word >> 24) * _MURMUR_MIX) & _LOW_32
+            else:
+                hashed = (hashed ^ word) * _MURMUR_MIX & _LOW_32
+            at += size
+        hashed = (hashed ^ hashed >> 13) * _MURMUR_MIX & _LOW_32
+        out[row] = ((hashed ^ hashed >> 15) & 0x7FFFFFFF) % partitions

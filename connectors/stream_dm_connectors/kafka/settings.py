@@ -1,0 +1,178 @@
+"""What users write: the URL, the options, and the "kafka.*" client settings."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
+
+from stream_dm.errors import UsageError, did_you_mean
+from stream_dm.options import OptionError, Options
+
+_HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::(\d{1,5}))?", re.ASCII)
+_NAME = r"[A-Za-z0-9._-]{1,249}"
+
+_Upper = BeforeValidator(lambda value: str(value).upper())
+_Milliseconds = Annotated[int, Field(ge=100, le=3_600_000)]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class ClientSettings(Options):
+    """Named as in kafka-python."""
+
+    security_protocol: Annotated[Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"], _Upper] = "PLAINTEXT"
+    sasl_mechanism: Annotated[Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"], _Upper] = "PLAIN"
+    sasl_plain_username: SecretStr | None = None
+    sasl_plain_password: SecretStr | None = None
+    ssl_cafile: str | None = None
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_password: SecretStr = SecretStr("")
+    ssl_check_hostname: bool = True
+    client_id: str = Field("stream-dm", max_length=249)
+    request_timeout_ms: _Milliseconds = 30_000
+    metadata_max_age_ms: _Milliseconds = 5000
+    transaction_timeout_ms: _Milliseconds = 60_000
+    max_partition_fetch_bytes: int = Field(2 * 2**20, ge=1, le=16 * 2**20)
+    batch_size: int = Field(1_000_000, ge=1, le=16 * 2**20)
+
+    @model_validator(mode="after")
+    def _security_is_whole(self) -> Self:
+        protocol = self.security_protocol
+        for name in sorted(self.model_fields_set):
+            layer = name.partition("_")[0].upper()
+            if layer in ("SSL", "SASL") and layer not in protocol:
+                raise ValueError(f"{layer} settings need a kafka.security_protocol with {layer}, such as SASL_SSL")
+        if "SASL" in protocol and not (self.sasl_plain_username and self.sasl_plain_password):
+            raise ValueError(f"{protocol} needs kafka.sasl_plain_username and kafka.sasl_plain_password")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("kafka.ssl_keyfile needs kafka.ssl_certfile")
+        return self
+
+
+# What the Java client and librdkafka call the same things.
+_ALIASES = {
+    "sasl_mechanisms": "sasl_mechanism",
+    "sasl_username": "sasl_plain_username",
+    "sasl_password": "sasl_plain_password",
+    "ssl_ca_location": "ssl_cafile",
+    "ssl_truststore_location": "ssl_cafile",
+    "ssl_certificate_location": "ssl_certfile",
+    "ssl_keystore_location": "ssl_certfile",
+    "ssl_key_location": "ssl_keyfile",
+    "ssl_key_password": "ssl_password",
+}
+_TRANSLATED = ("sasl_jaas_config", "ssl_endpoint_identification_algorithm")
+# Each with the values that say what happens anyway, and the reason why no other is taken.
+_FIXED = {
+    "bootstrap_servers": ((), "the URL names the brokers"),
+    "group_id": ((), "use the option group"),
+    "auto_offset_reset": ((), "use the option start; a gap in the offsets always stops the run"),
+    "enable_auto_commit": (("false",), "offsets are committed once their rows are safely processed"),
+    "isolation_level": (("read_committed",), "only committed messages are read"),
+    "check_crcs": (("true",), "checksums are always checked"),
+    "acks": (("all", "-1"), "every write waits for all replicas in sync"),
+    "retries": ((), "a write is retried until it succeeds"),
+    "enable_idempotence": ((), "use the option delivery"),
+    "transactional_id": ((), "it derives from the run's state, so that a restart fences the old process"),
+    "compression_type": ((), "use the option compression"),
+    "linger_ms": ((), "each step's rows are sent at once"),
+    "ssl_truststore_type": (("pem",), "certificates are read from PEM files"),
+    "ssl_keystore_type": (("pem",), "certificates are read from PEM files"),
+}
+
+
+def parse_client_settings(given: Mapping[str, object]) -> ClientSettings:
+    values: dict[str, object] = {}
+    spelled: dict[str, str] = {}
+    for written, value in given.items():
+        for name, translated in _translate(written, value).items():
+            if name in values:
+                raise OptionError(f"kafka.{written}", f"kafka.{written} repeats {spelled[name]}.")
+            values[name], spelled[name] = translated, f"kafka.{written}"
+    try:
+        return ClientSettings.parse(values)
+    except OptionError as error:
+        option = spelled.get(error.name, "")
+        raise OptionError(option, option + str(error).removeprefix(error.name)) from None
+
+
+def _translate(written: str, value: object) -> dict[str, object]:
+    name, option = written.lower().replace(".", "_"), f"kafka.{written}"
+    if name in _FIXED:
+        harmless, reason = _FIXED[name]
+        if str(value).lower() not in harmless:
+            raise OptionError(option, f"{option} cannot be changed: {reason}.")
+        return {}
+    if name == "sasl_jaas_config":
+        found = re.findall(r"""\b(username|password)\s*=\s*(["'])((?:\\.|[^\\])*?)\2""", str(value))
+        return {f"sasl_plain_{part}": re.sub(r"\\(.)", r"\1", text) for part, _, text in found}
+    if name == "ssl_endpoint_identification_algorithm":
+        return {"ssl_check_hostname": str(value).lower() not in ("", "none")}
+    if name not in ClientSettings.model_fields and name not in _ALIASES:
+        known = [*ClientSettings.model_fields, *_ALIASES, *_TRANSLATED]
+        styled = [other.replace("_", ".") for other in known] if "." in written else known
+        raise OptionError(option, f"Unknown setting {option}.{did_you_mean(written, styled)}")
+    return {_ALIASES.get(name, name): value}
+
+
+def _parse_start(value: object) -> object:
+    if str(value).lower() in ("earliest", "latest"):
+        return str(value).lower()
+    try:
+        instant = datetime.fromisoformat(str(value))
+    except ValueError:
+        raise ValueError("expected 'earliest', 'latest' or a time such as '2026-03-01 08:00:00'") from None
+    return instant if instant.tzinfo else instant.replace(tzinfo=UTC)
+
+
+Start = Literal["earliest", "latest"] | datetime
+Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
+
+
+class SourceOptions(Options):
+    start: Annotated[Start, BeforeValidator(_parse_start)] = "earliest"
+    group: str | None = Field(None, min_length=1, max_length=249)
+    kafka: dict[str, object] = Field({}, repr=False)
+
+
+class SinkOptions(Options):
+    format: Literal["json", "csv", "text"] = "json"
+    key: str | None = None
+    delivery: Literal["exactly_once", "at_least_once"] = "exactly_once"
+    compression: Compression = "none"
+    kafka: dict[str, object] = Field({}, repr=False)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A topic and how to reach it."""
+
+    brokers: tuple[Address, ...]
+    topic: str
+    settings: ClientSettings
+
+
+def parse_endpoint(url: str, settings: Mapping[str, object]) -> Endpoint:
+    # No message repeats the URL, as someone may have put a password in it.
+    if "@" in url or "?" in url:
+        raise UsageError('A Kafka URL holds no credentials or settings: give them as WITH ("kafka.<name>" = ..).')
+    hosts, _, topic = url.partition("://")[2].partition("/")
+    brokers = []
+    for host in hosts.split(","):
+        found = _HOST.fullmatch(host.strip())
+        if not found or not topic or not 0 < int(found[3] or 9092) < 2**16:
+            raise UsageError("A Kafka URL looks like kafka://host:port[,host:port]/topic.")
+        brokers.append(Address(found[1] or found[2], int(found[3] or 9092)))
+    if not re.fullmatch(_NAME, topic) or topic in (".", ".."):
+        raise UsageError("A topic's name is up to 249 letters, digits, dots, underscores and hyphens.")
+    return Endpoint(tuple(brokers), topic, parse_client_settings(settings))

@@ -1,0 +1,169 @@
+"""A topic as a source."""
+
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from stream_dm.connector import Fetch, Position, Source, Status, Unavailable
+from stream_dm.errors import StreamDmError
+from stream_dm_connectors.kafka.cursor import HOW_TO_GO_ON, Cursor
+from stream_dm_connectors.kafka.settings import SourceOptions, parse_endpoint
+
+if TYPE_CHECKING:
+    from stream_dm_connectors.kafka.client import Client
+
+_READ_BYTES = 32 * 2**20
+_OPEN_SECONDS = 3.0
+_REREAD_SECONDS = 10.0
+
+
+class KafkaSource(Source):
+    live = True
+
+    def __init__(self, url: str, options: SourceOptions) -> None:
+        self._endpoint = parse_endpoint(url, options.kafka)
+        self._options = options
+        self._client: Client | None = None
+        self._cursors: dict[int, Cursor] = {}
+        self._reported: dict[int, int] = {}
+        self._statuses: dict[int, Status] = {}
+        self._turn = 0
+
+    def open(self, positions: Mapping[int, Position], identity: str, until_end: bool) -> None:
+        # Imported here so that checking a query does not load the Kafka library.
+        from stream_dm_connectors.kafka.client import Client
+        from stream_dm_connectors.kafka.fetcher import Fetcher
+        from stream_dm_connectors.kafka.group import GroupReporter
+
+        self._cursors = {partition: Cursor(**position) for partition, position in positions.items()}
+        self._reported = {partition: cursor.offset for partition, cursor in self._cursors.items()}
+        self._client = Client(self._endpoint)
+        self._fetcher = fetcher = Fetcher(self._client, self._cursors, self._options.start, until_end)
+        self._group = GroupReporter(self._client, self._options.group or f"stream-dm-{identity}")
+        self._client.net.start()
+        with fetcher.changed:
+            fetcher.changed.wait_for(lambda: fetcher.ready or fetcher.trouble or fetcher.failure, _OPEN_SECONDS)
+            self._catch_up()
+
+    def read(self, max_rows: int, timeout: float, paused: Collection[int]) -> Fetch:
+        fetcher, deadline = self._fetcher, time.monotonic() + timeout
+        with fetcher.changed:
+            if set(paused) != set(fetcher.paused):
+                fetcher.paused = set(paused)
+                fetcher.wake()
+            while True:
+                self._catch_up()
+                self._adopt_partitions()
+                records = self._take(max_rows, paused)
+                statuses, left = self._find_statuses(), deadline - time.monotonic()
+                ended = set(statuses.values()) == {Status.ENDED}
+                if records or ended or statuses != self._statuses or left <= 0:
+                    break
+                fetcher.changed.wait(left)
+            self._statuses = statuses
+            moved = {n: cursor for n, cursor in self._cursors.items() if cursor.offset != self._reported.get(n)}
+            self._reported |= {number: cursor.offset for number, cursor in moved.items()}
+            lag = {
+                number: max(0, cursor.high_watermark - cursor.offset)
+                for number, cursor in self._cursors.items()
+                if cursor.high_watermark is not None
+            }
+            return Fetch(records, {number: cursor.position() for number, cursor in moved.items()}, statuses, lag)
+
+    def reread(self, until: Mapping[int, Position]) -> Sequence[pa.RecordBatch]:
+        fetcher = self._fetcher
+        with fetcher.changed:
+            for number, position in until.items():
+                first = Cursor(position["topic_id"], position["start"], position["start"], rows=0)
+                self._cursors.setdefault(number, first).needed_until = position["offset"]
+            fetcher.check_topic_id()
+            fetcher.wake()
+            behind = [self._cursors[number] for number in until]
+
+            def arrived() -> bool:
+                return all(cursor.fetched >= cursor.needed_until for cursor in behind)
+
+            fetcher.changed.wait_for(lambda: arrived() or fetcher.trouble or fetcher.failure, _REREAD_SECONDS)
+            self._catch_up()
+            if not arrived():
+                raise Unavailable(str(fetcher.trouble or f"Topic {self._endpoint.topic} is slow to answer"))
+            records = []
+            for number in sorted(until):
+                cursor = self._cursors[number]
+                records += cursor.take(math.inf, math.inf, until[number]["offset"])
+                self._reported[number] = cursor.offset
+                if cursor.rows != until[number]["rows"]:
+                    raise StreamDmError(
+                        f"Cannot recover: partition {number} of topic {self._endpoint.topic} has lost "
+                        f"messages before offset {cursor.offset} since they were read. {HOW_TO_GO_ON}"
+                    )
+            fetcher.taken_at = time.monotonic()
+            fetcher.wake()
+            return records
+
+    def acknowledge(self, positions: Mapping[int, Position]) -> None:
+        self._group.report({partition: position["offset"] for partition, position in positions.items()})
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            self._group.finish()
+            client.close()
+
+    def _catch_up(self) -> None:
+        """Takes over what the fetcher has found out."""
+        if self._fetcher.failure:
+            raise self._fetcher.failure
+        # Compaction may remove a message before it is read again, so the engine must keep its own copy.
+        self.replayable = not self._fetcher.compacted
+
+    def _adopt_partitions(self) -> None:
+        """Left to `read`, since until then a replay may still say where a partition started."""
+        fetcher = self._fetcher
+        if not fetcher.ready or not fetcher.topic or not fetcher.beginnings:
+            return
+        starts = fetcher.beginnings | ({} if self._cursors else fetcher.starts or {})
+        topic_id = fetcher.topic.id.hex if fetcher.topic.id else None
+        for number, start in starts.items():
+            self._cursors.setdefault(number, Cursor(topic_id, start, start, rows=0))
+        fetcher.beginnings = {}
+        fetcher.wake()
+
+    def _take(self, max_rows: int, paused: Collection[int]) -> list[pa.RecordBatch]:
+        """An even share from each partition; what one leaves unused goes to the others."""
+        fetcher, waiting = self._fetcher, []
+        for number, cursor in self._cursors.items():
+            if number not in paused and cursor.has_rows(fetcher.end(number)):
+                waiting.append(number)
+            elif not cursor.held_bytes:
+                cursor.take(0, 0, fetcher.end(number))
+        # Whoever was left out last time goes first.
+        waiting.sort(key=lambda number: (number <= self._turn, number))
+        taken: dict[int, list[pa.RecordBatch]] = {}
+        rows, size = max_rows, _READ_BYTES
+        while waiting and rows > 0 and size > 0:
+            share = max(1, rows // len(waiting)), max(1, size // len(waiting))
+            for number in waiting:
+                if rows > 0 and size > 0:
+                    cursor, self._turn = self._cursors[number], number
+                    rows, size = rows + cursor.rows, size - cursor.held_bytes
+                    taken.setdefault(number, []).extend(cursor.take(*share, fetcher.end(number)))
+                    rows, size = rows - cursor.rows, size + cursor.held_bytes
+            waiting = [number for number in waiting if self._cursors[number].has_rows(fetcher.end(number))]
+        if taken:
+            fetcher.taken_at = time.monotonic()
+            fetcher.wake()
+        return [records for number in sorted(taken) for records in taken[number]]
+
+    def _find_statuses(self) -> dict[int, Status]:
+        fetcher, now = self._fetcher, time.monotonic()
+        unopened = range(fetcher.topic.partitions if fetcher.topic and self._cursors else 0)
+        return dict.fromkeys(unopened, Status.UNREACHABLE if fetcher.trouble else Status.UNREAD) | {
+            number: Status.UNREACHABLE
+            if fetcher.trouble and cursor.high_watermark is None
+            else cursor.status(fetcher.end(number), now)
+            for number, cursor in self._cursors.items()
+        }
