@@ -6,7 +6,7 @@ from stream_dm.columns import Array
 
 
 def grown(array: Array, rows: int, fill: float = 0) -> Array:
-    """The array itself if it has `rows` rows, else a copy at least twice as long whose new rows are `fill`."""
+    """The array itself if it has `rows` rows, else a copy at least twice as long, padded with `fill`."""
     if rows <= len(array):
         return array
     # Zeroed pages take no memory until they are written.

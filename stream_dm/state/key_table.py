@@ -1,7 +1,7 @@
 """The kernels of the key index: a hash table of byte strings with linear probing.
 
-A table entry is the upper half of a key's hash and its slot plus one. A slot's head is two words: a key of up to
-15 bytes and its length, or where a longer key starts in the arena and its length.
+A table entry is the upper half of a key's hash and its slot plus one. A slot's head is two words: a key of up
+to 15 bytes and its length, or where a longer key starts in the arena and its length.
 """
 
 import numpy as np

@@ -12,6 +12,7 @@ from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State
 from stream_dm.state.key_table import ARENA_DEAD, ARENA_USED, FREE, FREED, LONG, SIZE
 from stream_dm.state.packing import Packed, pack, unpack
+from stream_dm.state.sorting import sort_order
 
 # A lone text key is stored as it is. No UTF-8 holds this byte, and it sorts last.
 _NULL_TEXT = b"\xff"
@@ -67,18 +68,17 @@ class KeyIndex:
 
     def order(self, slots: Array) -> Array:
         """The stable permutation that sorts `slots` by key, with NULLs last."""
-        order: Array = pc.array_sort_indices(self._packed(slots).to_binary()).to_numpy().astype(np.int64)
-        return order
+        return sort_order(self._packed(slots))
 
     def release(self, slots: Array) -> None:
-        """Forgets the keys. Their slots will be handed out again, so the caller empties what it holds there."""
+        """Forgets the keys. Their slots are handed out again, so the caller empties what it holds there."""
         if len(slots):
             key_table.remove(np.array(slots, np.int32), self._arrays())
             if self._counters[ARENA_DEAD] > self._counters[ARENA_USED] // 2 + self.size:
                 self._sweep_arena()
 
     def compact(self) -> Array:
-        """Renumbers slot `kept[i]` to i, gives back the memory of the others, and returns `kept` (ascending)."""
+        """Renumbers slot `kept[i]` to i, frees the memory of the others, and returns `kept` (ascending)."""
         self._sweep_arena()
         kept = np.flatnonzero(self._heads[: self.size, 1] != FREE).astype(np.int32)
         self._load(self._heads[kept], self._hashes[kept], np.empty(0, np.int32))

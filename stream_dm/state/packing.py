@@ -1,7 +1,7 @@
 """Rows of any type as byte strings that compare as the rows do in SQL.
 
-Each value is a marker, which puts NULLs last, and a body. A number's body is big-endian with its sign flipped.
-Text is escaped and ends in a zero. A list or struct is the text of its packed parts.
+Each value is a marker, which puts NULLs last, and a body. A number's body is big-endian with its sign
+flipped. Text is escaped and ends in a zero. A list or struct is the text of its packed parts.
 """
 
 from collections.abc import Sequence

@@ -101,7 +101,7 @@ class RowLog:
         return concat_rows(parts).take(back)
 
     def search(self, value: int) -> int:
-        """The first held row whose first column, an int64 that never falls, is at least `value`; else `end`."""
+        """The first held row whose first column, an int64 that never falls, reaches `value`; else `end`."""
         at = bisect_left(self._pieces, value, key=lambda piece: piece.rows.column(0)[-1].as_py())
         if at == len(self._pieces):
             return self.end

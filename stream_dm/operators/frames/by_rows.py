@@ -1,7 +1,7 @@
 """ROWS frames.
 
-Each key's last rows are a linked list through the log, so a key costs only the rows that it has had. Rows that
-left stay in the log until they outnumber the others, and then it is written anew.
+Each key's last rows are a linked list through the log, so a key costs only the rows that it has had. Rows
+that left stay in the log until they outnumber the others, and then it is written anew.
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """RANGE frames.
 
-A row enters its key's cell `end` after its place and leaves it once more than `start` has passed. Both happen in
-the order of the log, so two cursors scan it, and no key is visited for being old.
+A row enters its key's cell `end` after its place and leaves it once more than `start` has passed. Both happen
+in the order of the log, so two cursors scan it, and no key is visited for being old.
 """
 
 import numpy as np
@@ -37,7 +37,7 @@ class RangeFrames(KeyedFrames):
         self._exclude_current = exclude_current and end == 0
         self._entered = 0
         # For each key, its rows that have come and not left.
-        self._held: Array = np.zeros(0, np.int64)
+        self._held: Array = np.zeros(0, np.int32)
         # Scratch space for each key, zero between steps.
         self._next_peer: Array = np.zeros(0, np.int32)
 
@@ -67,7 +67,7 @@ class RangeFrames(KeyedFrames):
         if self._start is not None:
             if batch.times.ended:
                 log.drop_before(log.end)
-                self._entered, self._held = log.end, np.zeros(self._keys.size, np.int64)
+                self._entered, self._held = log.end, np.zeros(self._keys.size, np.int32)
                 emptied = [np.arange(self._keys.size)]
             self._release(np.concatenate(emptied), batch.times.ended)
         return parts[0] if len(parts) == 1 else [pa.concat_arrays(part) for part in zip(*parts, strict=True)]
@@ -82,7 +82,7 @@ class RangeFrames(KeyedFrames):
         return until
 
     def _advance(self, arriving: pa.RecordBatch, until: int) -> tuple[list[pa.Array], Array]:
-        """Moves on to `until`. Returns the arriving rows' results and the slots that were emptied meanwhile."""
+        """Moves on to `until`. Returns the arriving rows' results and the slots emptied meanwhile."""
         log, start, end = self._log, self._start, self._end
         entered = max(self._entered, log.search(until - end + 1)) if end else self._entered
         left = log.start if start is None else log.search(until - start)
@@ -109,7 +109,7 @@ class RangeFrames(KeyedFrames):
     def _release(self, slots: Array, ended: bool) -> None:
         self._keys.release(slots[self._held[slots] == 0])
         old = self._log
-        # Compaction rewrites the slots in the log, which pays only if the log is not much longer than the index.
+        # Compaction rewrites the slots in the log, which pays only if it is not far longer than the index.
         if ended or (self._keys.sparse and len(old) < 4 * self._keys.size):
             renumbered = np.zeros(self._keys.size, np.int32)
             kept = self._keys.compact()

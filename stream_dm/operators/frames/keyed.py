@@ -1,4 +1,4 @@
-"""What RANGE and ROWS frames have in common: a cell for each key, and a log of the rows that may still move."""
+"""What RANGE and ROWS frames share: a cell for each key, and a log of the rows that may still move."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -31,8 +31,8 @@ class KeyedFrames(ABC):
         self._calls = calls
         self._start, self._end = start, end
         self._keeps_rows = start is not None or end > 0
-        # A call's column in the log is named for the restart at which the call came. So rows from before it are
-        # NULL to it, even those that an earlier call of the same identity saw.
+        # A call's column in the log is named for the restart at which the call came. So rows from before it
+        # are NULL to it, even those that an earlier call of the same identity saw.
         self._restarts = 0
         self._came_at = {call.identity: 0 for call in calls.distinct}
 

@@ -1,8 +1,8 @@
 """EXCLUDE CURRENT ROW in a RANGE frame, where a row still sees the other rows of its key at its place.
 
-A cell gives up only its oldest row, so each peer gets a copy of the cell to which the others are added. Copies
-are shared by halving: a block of peers starts from its parent block's cell and adds the sibling block, which
-takes n log n additions for n peers.
+A cell gives up only its oldest row, so each peer gets a copy of the cell to which the others are added.
+Copies are shared by halving: a block of peers starts from its parent block's cell and adds the sibling block,
+which takes n log n additions for n peers.
 """
 
 import numpy as np

@@ -10,6 +10,7 @@ from stream_dm.columns import Array
 from stream_dm.errors import StreamDmError, UsageError, did_you_mean
 from stream_dm.operators.base import END
 from stream_dm.options import HOUR
+from stream_dm.state.arrays import read_only
 
 MAX_WINDOWS_PER_ROW = 100_000
 MAX_ROWS_PER_STEP = 100_000_000
@@ -22,8 +23,8 @@ _YEARS_1900_TO_2200 = range(-25_567 * _DAY_SECONDS, 84_006 * _DAY_SECONDS, 3 * _
 class Grid:
     """Window k covers the local times from `k * slide` up to `k * slide + size`.
 
-    Local time never falls: it stands still through the hour that is repeated when clocks go back. Windows that
-    slide by a part of an hour take only their alignment from the zone, so they keep their length.
+    Local time never falls: it stands still through the hour that is repeated when clocks go back. Windows
+    that slide by a part of an hour take only their alignment from the zone, so they keep their length.
     """
 
     def __init__(self, size: int, slide: int, timezone: str | None) -> None:
@@ -43,8 +44,7 @@ class Grid:
             return times
         changes, offsets, reached = _periods(self._zone, self.slide)
         period = np.searchsorted(changes, times, side="right") - 1
-        local: Array = np.maximum(times + offsets[period], reached[period] - 1)
-        return local
+        return read_only(np.maximum(times + offsets[period], reached[period] - 1))
 
     def local_time(self, time: int) -> int:
         return time if self._zone is None else int(self.local(np.array([time]))[0])

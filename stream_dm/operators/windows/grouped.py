@@ -15,7 +15,8 @@ from stream_dm.operators.windows.tape import CURSOR, EMITTED, LARGE, MAIN, Tape
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
 
-_AMPLE_ROOM = 1 << 18
+# A tape of this many instructions stays in the cache while each aggregate runs it.
+_ROOM = 1 << 15
 
 
 class Results(NamedTuple):
@@ -45,6 +46,7 @@ class GroupedWindow(Operator):
         self._calls = Calls(schema, calls)
         self._bounds = [] if bounds is None else [pa.field(n, bounds) for n in ("window_start", "window_end")]
         self.schema = pa.schema([*key_fields, *self._bounds, *self._calls.fields])
+        self._tape = Tape.blank(_ROOM)
         self._nothing = Batch.empty(self.schema, Times())
 
     @abstractmethod
@@ -58,9 +60,10 @@ class GroupedWindow(Operator):
         """Calls `advance` until it is done, and runs all that it writes. None if it emits nothing."""
         prepared: list[pa.Array] | None = None
         emitted, results = [], []
-        room, cursor, done = 2 * len(batch) + 1024, 0, False
+        cursor, done = 0, False
         while not done:
-            tape = Tape.blank(room, cursor)
+            tape = self._tape
+            tape.used[:] = 0, 0, 0, cursor
             done = advance(tape)
             cursor = int(tape.used[CURSOR])
             if tape.used[MAIN]:
@@ -72,8 +75,8 @@ class GroupedWindow(Operator):
                 if tape.used[EMITTED]:
                     emitted.append(tape.emitted[: tape.used[EMITTED]].T.copy())
                     results.append(columns)
-            if room < _AMPLE_ROOM or not tape.used[MAIN]:
-                room *= 4
+            elif not done:
+                self._tape = Tape.blank(4 * len(tape.emitted))
         if not emitted:
             return None
         slots, starts, ends = np.concatenate(emitted, axis=1)
@@ -84,8 +87,8 @@ class GroupedWindow(Operator):
         program: Array = tape.programs[lane, : tape.used[lane]]
         return program
 
-    def _in_order(self, results: Results) -> tuple[pa.RecordBatch, Array]:
-        """The rows and their ends in (end, key) order, from results whose ends never fall."""
+    def _in_order(self, results: Results) -> pa.RecordBatch:
+        """The rows in (end, key) order, from results whose ends never fall."""
         distinct, which = _distinct(results.slots, self._keys.size)
         ranks = np.empty(len(distinct), np.int64)
         ranks[self._keys.order(distinct)] = np.arange(len(distinct))
@@ -94,7 +97,7 @@ class GroupedWindow(Operator):
         order = np.argsort(windows * len(distinct) + ranks[which])
         keys = [column.take(which[order]) for column in self._keys.keys(distinct)]
         columns = [column.take(order) for column in results.columns]
-        return self._rows(keys, results.starts[order], results.ends, columns), results.ends
+        return self._rows(keys, results.starts[order], results.ends, columns)
 
     def _rows(
         self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]

@@ -1,9 +1,9 @@
 """Overlapping windows as slices that each row is added to once.
 
-An axis (time, or a key's row numbers) is cut wherever a window starts or ends. Each key has a list of panes, one
-for every slice in which it has rows. Small aggregates get a window's result from two stacks: beside its own cell,
-a pane of the front holds the merge of itself and the later panes of the front, and a pane of the back that of
-the back up to itself. Other aggregates merge the panes anew for each window.
+An axis (time, or a key's row numbers) is cut wherever a window starts or ends. Each key has a list of panes,
+one for every slice in which it has rows. Small aggregates get a window's result from two stacks: beside its
+own cell, a pane of the front holds the merge of itself and the later panes of the front, and a pane of the
+back that of the back up to itself. Other aggregates merge the panes anew for each window.
 """
 
 from collections.abc import Sequence

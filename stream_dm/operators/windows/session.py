@@ -1,8 +1,9 @@
 """SESSION.
 
-A key has at most one open session. A late row joins it, or starts one, as long as that cannot make it overlap a
-session that was emitted. To tell, a key is remembered for one more gap after its session ends, and a session
-never grows back to more than a gap before the clock at which it opened. Other late rows are dead letters.
+A key has at most one open session. A late row joins it, or starts one, as long as that cannot make it overlap
+a session that was emitted. To tell, a key is remembered for one more gap after its session ends, and a
+session never grows back to more than a gap before the clock at which it opened. Other late rows are dead
+letters.
 """
 
 from collections.abc import Sequence
@@ -13,21 +14,21 @@ import pyarrow as pa
 from stream_dm.aggregates.base import ADD, CLEAR, EMIT, AggregateCall
 from stream_dm.columns import TIMESTAMP, Array
 from stream_dm.errors import UsageError
-from stream_dm.jit import inline, kernel
+from stream_dm.jit import kernel
 from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn
 from stream_dm.operators.windows.grouped import GroupedWindow
 from stream_dm.operators.windows.tape import CURSOR, MAIN, Tape, fits, note, write
+from stream_dm.operators.windows.timers import Timers, earliest, pop, push
 from stream_dm.operators.windows.timing import MISSED, after_closing, closing_time, timed
 from stream_dm.state.arrays import grown
-from stream_dm.state.base import State
+from stream_dm.state.base import State, nest, unnest
 
-# A key's session, and the earliest time that it may grow back to. A new key has _NONE in all three; one that is
-# only remembered has a floor, which is where its last session ended.
+# A key's session, and the earliest time that it may grow back to. A new key has _NONE in all three; one that
+# is only remembered has a floor, which is where its last session ended.
 _START, _END, _FLOOR = range(3)
 _NONE = -(2**63)
-# The length of the heap, the open sessions, the time up to which sessions have closed, and how many keys this
-# step forgot.
-_TIMERS, _OPEN, _HORIZON, _FORGOTTEN = range(4)
+# The open sessions, the time up to which sessions have closed, and how many keys this step forgot.
+_OPEN, _HORIZON, _FORGOTTEN = range(3)
 
 
 class SessionWindow(GroupedWindow):
@@ -44,10 +45,10 @@ class SessionWindow(GroupedWindow):
         super().__init__(schema, keys, calls, TIMESTAMP)
         self._time, self._gap = time, gap
         self._sessions: Array = np.empty((0, 3), np.int64)
-        # A heap of (time, slot) with one entry for each key. A session that grew is found out when it comes up.
-        self._timers: Array = np.empty((0, 2), np.int64)
+        # One for each key. That a session has grown is found out when its timer comes up.
+        self._timers = Timers.none()
         self._forgotten: Array = np.empty(0, np.int32)
-        self._progress = np.array([0, 0, BEGINNING, 0])
+        self._progress = np.array([0, BEGINNING, 0])
 
     def _cells(self) -> int:
         return self._keys.size
@@ -57,7 +58,7 @@ class SessionWindow(GroupedWindow):
         lag, progress = self._time.lag, self._progress
         slots = self._slots(batch)
         self._sessions = grown(self._sessions, self._keys.size, _NONE)
-        self._timers = grown(self._timers, self._keys.size)
+        self._timers = self._timers.with_room(self._keys.size)
         self._forgotten = grown(self._forgotten, self._keys.size + len(batch))
         late = np.zeros(len(batch), np.bool_)
         state = (self._sessions, self._timers, self._forgotten, progress)
@@ -70,8 +71,7 @@ class SessionWindow(GroupedWindow):
         if results is None:
             output = self._empty(after)
         else:
-            rows, ends = self._in_order(results)
-            output = Batch.derived(rows, ends + (lag - 1), after)
+            output = Batch.derived(self._in_order(results), results.ends + (lag - 1), after)
         self._release(np.concatenate([self._forgotten[: progress[_FORGOTTEN]], slots[late]]))
         progress[_FORGOTTEN] = 0
         if late.any():
@@ -84,28 +84,30 @@ class SessionWindow(GroupedWindow):
             kept = self._keys.compact()
             self._calls.compact(kept)
             self._sessions = self._sessions[kept]
-            self._timers = self._timers[: len(kept)].copy()
-            self._timers[:, 1] = np.searchsorted(kept, self._timers[:, 1])
+            self._timers = self._timers.trimmed()
+            for entries in (self._timers.queue, self._timers.heap):
+                entries[:, 1] = np.searchsorted(kept, entries[:, 1])
             self._forgotten = np.empty(0, np.int32)
 
     def snapshot(self) -> State:
         return super().snapshot() | {
             "sessions": self._sessions[: self._keys.size].copy(),
-            "timers": self._timers[: self._progress[_TIMERS]].copy(),
+            **nest("timers", self._timers.trimmed()._asdict()),
             "progress": self._progress.copy(),
         }
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._sessions, self._timers, self._progress = state["sessions"], state["timers"], state["progress"]
+        self._sessions, self._progress = state["sessions"], state["progress"]
+        self._timers = Timers(**unnest("timers", state))
 
     def state_bytes(self) -> int:
-        return super().state_bytes() + self._sessions.nbytes + self._timers.nbytes + self._forgotten.nbytes
+        return super().state_bytes() + sum(a.nbytes for a in (self._sessions, self._forgotten, *self._timers))
 
 
 @kernel
 def _advance(
-    state: tuple[Array, Array, Array, Array],
+    state: tuple[Array, Timers, Array, Array],
     tape: Tape,
     rows: tuple[Array, Array, Array, Array],
     gap: int,
@@ -117,8 +119,7 @@ def _advance(
         tape.used[CURSOR] = row
         slot, time = slots[row], times[row]
         horizon = progress[_HORIZON] = max(progress[_HORIZON], horizons[row], time)
-        due = progress[_TIMERS] > 0 and timers[0, 0] <= horizon
-        if (due and not _expire(state, tape, gap, horizon)) or not fits(tape, 1):
+        if (earliest(timers) <= horizon and not _expire(state, tape, gap, horizon)) or not fits(tape, 1):
             return False
         start, floor = sessions[slot, _START], sessions[slot, _FLOOR]
         if time < floor or time + gap <= (horizon if start == _NONE else start):
@@ -126,7 +127,7 @@ def _advance(
             continue
         if start == _NONE:
             if floor == _NONE:
-                _push(timers, progress, time + gap, slot)
+                push(timers, time + gap, slot)
             sessions[slot, _FLOOR] = max(floor, horizon - gap)
             progress[_OPEN] += 1
         sessions[slot, _START] = time if start == _NONE else min(start, time)
@@ -139,53 +140,28 @@ def _advance(
 
 
 @kernel
-def _expire(state: tuple[Array, Array, Array, Array], tape: Tape, gap: int, until: int) -> bool:
+def _expire(state: tuple[Array, Timers, Array, Array], tape: Tape, gap: int, until: int) -> bool:
     """Emits the sessions that end by `until`, and forgets keys. False when the tape is full."""
     sessions, timers, forgotten, progress = state
     # A silence moves the horizon no further than the last open session, so a backlog still finds room.
-    while progress[_TIMERS] and timers[0, 0] <= (until if progress[_OPEN] else progress[_HORIZON]):
-        time, slot = timers[0, 0], timers[0, 1]
+    while earliest(timers) <= (until if progress[_OPEN] else progress[_HORIZON]):
+        if not fits(tape, 2):
+            return False
+        time = earliest(timers)
+        slot = pop(timers)
         if sessions[slot, _END] > time:
-            _replace_first(timers, progress[_TIMERS], sessions[slot, _END], slot)
+            push(timers, sessions[slot, _END], slot)
         elif sessions[slot, _END] == time:
-            if not fits(tape, 2):
-                return False
             write(tape, MAIN, EMIT, slot, -1)
             write(tape, MAIN, CLEAR, slot, -1)
             note(tape, slot, sessions[slot, _START], time)
             sessions[slot, _START], sessions[slot, _END], sessions[slot, _FLOOR] = _NONE, _NONE, time
             progress[_HORIZON] = max(progress[_HORIZON], time)
             progress[_OPEN] -= 1
-            _replace_first(timers, progress[_TIMERS], time + gap, slot)
+            push(timers, time + gap, slot)
         else:
             progress[_HORIZON] = max(progress[_HORIZON], time)
             sessions[slot, _FLOOR] = _NONE
             forgotten[progress[_FORGOTTEN]] = slot
             progress[_FORGOTTEN] += 1
-            last = progress[_TIMERS] = progress[_TIMERS] - 1
-            _replace_first(timers, last, timers[last, 0], timers[last, 1])
     return True
-
-
-@inline
-def _push(timers: Array, progress: Array, time: int, slot: int) -> None:
-    at = progress[_TIMERS]
-    progress[_TIMERS] += 1
-    while at and timers[(at - 1) >> 1, 0] > time:
-        parent = (at - 1) >> 1
-        timers[at, 0], timers[at, 1] = timers[parent, 0], timers[parent, 1]
-        at = parent
-    timers[at, 0], timers[at, 1] = time, slot
-
-
-@kernel
-def _replace_first(timers: Array, length: int, time: int, slot: int) -> None:
-    at = 0
-    while 2 * at + 1 < length:
-        left, right = 2 * at + 1, min(2 * at + 2, length - 1)
-        child = right if timers[right, 0] < timers[left, 0] else left
-        if timers[child, 0] >= time:
-            break
-        timers[at, 0], timers[at, 1] = timers[child, 0], timers[child, 1]
-        at = child
-    timers[at, 0], timers[at, 1] = time, slot

@@ -22,9 +22,8 @@ class Tape(NamedTuple):
     """The lengths of both programs and of `emitted`, and the next input row."""
 
     @staticmethod
-    def blank(room: int, cursor: int) -> "Tape":
-        used = np.array([0, 0, 0, cursor], np.int64)
-        return Tape(np.empty((2, room, 3), np.int32), np.empty((room, 3), np.int64), used)
+    def blank(room: int) -> "Tape":
+        return Tape(np.empty((2, room, 3), np.int32), np.empty((room, 3), np.int64), np.zeros(4, np.int64))
 
 
 @inline

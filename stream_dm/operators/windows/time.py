@@ -27,10 +27,13 @@ from stream_dm.operators.windows.timing import MISSED, after_closing, closing_ti
 from stream_dm.state.arrays import grown
 from stream_dm.state.base import State
 
-# The first window still open, the first that holds rows, and the length of the list of keys that have panes.
-# While a window is being closed: how many of those keys are done, how many of them stay, and the window due next.
-# Last, the place below which results were emitted.
-_OPEN, _DUE, _ACTIVE, _VISITED, _STAYING, _NEXT_DUE, _CLOSED = range(7)
+_OPEN = 0  # the first window still open
+_DUE = 1  # the first window that holds rows
+_ACTIVE = 2  # how many keys have panes
+_VISITED = 3  # while a window is being closed: how many of those keys are done,
+_STAYING = 4  # how many of them still have panes,
+_NEXT_DUE = 5  # and the first window of those panes
+_CLOSED = 6  # the place below which results were emitted
 _NEVER = 2**63 - 1
 
 # What became of a row, as bits.
@@ -75,8 +78,7 @@ class TimeWindow(SlicedWindow):
         if results is None:
             output = self._empty(after_closing(batch.times, int(progress[_CLOSED])))
         else:
-            starts, ends = grid.instants(results.starts), grid.instants(results.ends)
-            ordered, ends = self._in_order(results._replace(starts=starts, ends=ends))
+            ordered, ends = self._in_order(results), grid.instants(results.ends)
             progress[_CLOSED] = closed = int(ends[-1]) + lag
             output = Batch.derived(ordered, ends + (lag - 1), after_closing(batch.times, closed))
             self._release(results.slots)
@@ -88,6 +90,11 @@ class TimeWindow(SlicedWindow):
             active = self._active[: progress[_ACTIVE]]
             self._active = np.searchsorted(self._compact(), active).astype(np.int32)
         return output
+
+    def _rows(
+        self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]
+    ) -> pa.RecordBatch:
+        return super()._rows(keys, self._grid.instants(starts), self._grid.instants(ends), columns)
 
     def _release(self, slots: Array) -> None:
         self._keys.release(slots[self._panes.lists[slots, HEAD] == 0])

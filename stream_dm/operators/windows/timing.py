@@ -4,6 +4,7 @@ import numpy as np
 
 from stream_dm.columns import Array, present, values
 from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn, Times
+from stream_dm.state.arrays import read_only
 
 MISSED = "a window that it belongs to had already closed"
 
@@ -11,14 +12,18 @@ MISSED = "a window that it belongs to had already closed"
 def timed(batch: Batch, time: TimeColumn, reject: Reject) -> tuple[Batch, Array, Array]:
     """The rows that have a time, their times, and for each the time up to which windows had closed."""
     if time.name is None:
-        times = batch.places - time.lag
+        times = read_only(batch.places - time.lag)
         return batch, times, times
     column = batch.rows.column(time.name)
-    if column.null_count:
-        valid = present(column)
-        reject(batch.take(np.flatnonzero(~valid)), "malformed", f"{time.name} is NULL, so it is in no window")
+    times = read_only(values(column, np.int64))
+    if column.null_count or times.min(initial=0) <= BEGINNING:
+        valid = present(column) & (times > BEGINNING)
+        reject(
+            batch.take(np.flatnonzero(~valid)), "malformed", f"{time.name} holds no time to find a window by"
+        )
         return timed(batch.take(np.flatnonzero(valid)), time, reject)
-    return batch, np.maximum(values(column, np.int64), BEGINNING), batch.places - time.lag
+    horizons = batch.places - time.lag if time.lag else batch.places
+    return batch, times, read_only(horizons)
 
 
 def closing_time(times: Times, lag: int) -> int:

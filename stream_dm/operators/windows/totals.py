@@ -54,7 +54,7 @@ class RunningTotals(GroupedWindow):
         until = END if times.ended else closing_time(times, 0) if self._every else BEGINNING
         places = read_only(batch.places)
         results = self._run(batch, lambda tape: _advance(state, tape, slots, places, self._every or 0, until))
-        if times.ended or (self._every and len(self._keys)):
+        if times.ended or (self._every and (self._key_names or len(self._keys))):
             times = after_closing(times, int(progress[_CLOSED]))
         else:
             # The result at the end takes the last row's place, so the clock waits there.
@@ -62,8 +62,7 @@ class RunningTotals(GroupedWindow):
             times = Times(clock, clock, times.alarm)
         if results is None:
             return self._empty(times)
-        rows, due = self._in_order(results)
-        return Batch.derived(rows, due - 1, times)
+        return Batch.derived(self._in_order(results), results.ends - 1, times)
 
     def snapshot(self) -> State:
         changed = self._changed[: self._progress[_CHANGED]]
