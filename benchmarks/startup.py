@@ -15,7 +15,7 @@ REPEATS = 5
 
 def first_row(example: Path, folder: str) -> float:
     start = time.perf_counter()
-    command = [STREAM_DM, "run", example]
+    command = [str(STREAM_DM), "run", str(example)]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout is not None
         if not process.stdout.readline():
@@ -32,9 +32,7 @@ def main() -> None:
             run([STREAM_DM, "run", example], cwd=Path(folder))
             checks = [measure_command([STREAM_DM, "check", example])[0].wall for _ in range(REPEATS)]
             waits.append((f"check {example.name}", checks, 1.5))
-            waits.append(
-                (f"first row of {example.name}", [first_row(example, folder) for _ in range(REPEATS)], 3)
-            )
+            waits.append((f"first row of {example.name}", [first_row(example, folder) for _ in range(REPEATS)], 3))
     rows = []
     for name, seconds, goal in waits:
         median = statistics.median(seconds)

@@ -11,8 +11,9 @@ FROM TUMBLE(readings, ts, INTERVAL '1' SECOND)
 GROUP BY window_start, window_end, sensor;
 
 CREATE MODEL states ON seconds
-USING kmeans(k => 2)
-FEATURES (temperature, vibration);
+USING kmeans(k => 3)
+FEATURES (temperature, vibration)
+LEARN WHERE vibration < 1.3;  -- so that a fault never becomes a usual state
 
 CREATE ALERT unusual BY (sensor)
 WITH (summary = '{sensor} is at {temperature} degrees with vibration {vibration}') AS

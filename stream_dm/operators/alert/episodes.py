@@ -24,16 +24,12 @@ class Changes(NamedTuple):
 
 
 class Episodes:
-    def __init__(
-        self, schema: pa.Schema, keys: Sequence[str], options: AlertOptions, slide: int | None
-    ) -> None:
+    def __init__(self, schema: pa.Schema, keys: Sequence[str], options: AlertOptions, slide: int | None) -> None:
         self._schema = schema
         self._key_names = tuple(keys)
         self._silence = options.silence(slide)
-        if options.absent:
-            self._watch, self._wait = timers.watch_absence, options.expire or timers.NEVER
-        else:
-            self._watch, self._wait = timers.watch_presence, options.hold or 0
+        self._watch = timers.watch_absence if options.absent else timers.watch_presence
+        self._wait = (options.expire or timers.NEVER) if options.absent else (options.hold or 0)
         self._keys = RecentKeys([schema.field(key).type for key in keys], own_columns=2)
         self._latest = LatestRows(self._is_latest)
         self._rows_seen = 0
@@ -63,9 +59,7 @@ class Episodes:
 
         changes = None
         if len(told := events[events[:, timers.KIND] != timers.LAPSED]):
-            changes = Changes(
-                self._latest.take(told[:, timers.ROW]), told[:, timers.KIND], told[:, timers.TIME]
-            )
+            changes = Changes(self._latest.take(told[:, timers.ROW]), told[:, timers.KIND], told[:, timers.TIME])
         if len(places):
             self._latest.prune()
         if (kept := self._keys.forget_unlisted(events[:, timers.ENTRY])) is not None:

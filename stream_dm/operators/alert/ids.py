@@ -29,9 +29,7 @@ class Ids:
         packed = pack(columns)
         digits = np.empty((len(places), _DIGITS), np.uint8)
         _write_ids(self._seed, packed.data, packed.offsets, np.array(places), self.position, digits)
-        return pa.Array.from_buffers(pa.binary(_DIGITS), len(places), [None, pa.py_buffer(digits)]).cast(
-            pa.string()
-        )
+        return pa.Array.from_buffers(pa.binary(_DIGITS), len(places), [None, pa.py_buffer(digits)]).cast(pa.string())
 
 
 @inline
@@ -42,9 +40,7 @@ def _mix(word: np.uint64) -> np.uint64:
 
 
 @kernel
-def _write_ids(
-    seed: Array, data: Array, offsets: Array, places: Array, position: Array, digits: Array
-) -> None:
+def _write_ids(seed: Array, data: Array, offsets: Array, places: Array, position: Array, digits: Array) -> None:
     for row in range(len(places)):
         if places[row] > position[0]:
             position[0], position[1] = places[row], 0

@@ -47,9 +47,7 @@ class Alert(Operator):
             if column.lower() in self.schema.names[len(schema) :]:
                 raise UsageError(f"Alert {name} adds a column {column} itself. Rename the query's with AS.")
         if options.timer and not timed:
-            raise OptionError(
-                options.timer, f"{options.timer} needs time to pass, and these rows have no time."
-            )
+            raise OptionError(options.timer, f"{options.timer} needs time to pass, and these rows have no time.")
         self._name = name
         self._severity = options.severity
         self._timed = timed
@@ -91,9 +89,7 @@ class Alert(Operator):
         return self._episodes.state_bytes() if self._episodes else 0
 
     def statistics(self) -> Mapping[str, float]:
-        return {"notifications": self._notified} | (
-            {"firing": self._episodes.firing} if self._episodes else {}
-        )
+        return {"notifications": self._notified} | ({"firing": self._episodes.firing} if self._episodes else {})
 
     def _notifications(self, changes: Changes, places: Array) -> pa.RecordBatch:
         count = len(places)

@@ -15,9 +15,7 @@ class AlertOptions(Options):
     hold: Duration | None = Field(None, description="Fire only once rows have kept coming for this long.")
     resolve_after: PositiveDuration | None = Field(None, description="Resolve after this long without a row.")
     absent: PositiveDuration | None = Field(None, description="Fire when a key sends nothing for this long.")
-    expire: PositiveDuration | None = Field(
-        None, description="Forget an absent key this long after it fired."
-    )
+    expire: PositiveDuration | None = Field(None, description="Forget an absent key this long after it fired.")
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -19,9 +19,7 @@ def summary_query(template: str, schema: pa.Schema) -> BatchQuery:
         if piece in ("{{", "}}"):
             parts.append(quote_text(piece[0]))
         elif piece in ("{", "}"):
-            raise OptionError(
-                "summary", f"summary has a lone {piece}. Write {piece}{piece} for the sign itself."
-            )
+            raise OptionError("summary", f"summary has a lone {piece}. Write {piece}{piece} for the sign itself.")
         elif not piece.startswith("{"):
             parts.append(quote_text(piece))
         elif name := names.get(piece[1:-1].strip().lower()):

@@ -106,9 +106,7 @@ def watch_absence(
             if fires:
                 append(table, SILENT, entry)
             table[entry, STATUS] = FIRING if fires else UNLISTED
-            count = _record(
-                events, count, table, entry, FIRED if fires else RESOLVED, min(fire_at, forget_at)
-            )
+            count = _record(events, count, table, entry, FIRED if fires else RESOLVED, min(fire_at, forget_at))
             change += 1 if fires else -1
         if row == len(entries):
             break
