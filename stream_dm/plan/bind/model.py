@@ -50,7 +50,7 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
         name.lower(),
         relation.lineage,
         algorithm.name,
-        parameters.model_dump(exclude_defaults=True),
+        parameters.model_dump(exclude_defaults=True, warnings=False),
         [[expression.output.lineage for expression in role] for role in roles],
     )
     model = Model(
