@@ -121,7 +121,7 @@ class Miner:
     def _small_workspace(self) -> Workspace:
         counter = Projections if self._job.ordered else Bitmaps
         change, window = (counter(np.zeros(SPAN_WIDTH, np.int64), np.empty(4096, np.int64)) for _ in range(2))
-        return Workspace(np.empty(4096, np.int64), change, window, Scratch.sized(0), Output.empty())
+        return Workspace(np.empty(1 << 18, np.int64), change, window, Scratch.sized(0), Output.empty())
 
     def _make_room(self, status: int, lacking: int) -> None:
         tree, change, window, scratch, output = self._space

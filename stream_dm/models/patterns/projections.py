@@ -6,7 +6,7 @@ This is the pseudo-projection of PrefixSpan (Pei and others, 2001).
 from typing import NamedTuple
 
 from stream_dm.columns import Array
-from stream_dm.jit import kernel
+from stream_dm.jit import inline, kernel
 from stream_dm.models.patterns.baskets import ITEMS
 from stream_dm.models.patterns.counting import (
     RANKS,
@@ -63,6 +63,39 @@ def _build(span: Array, work: Array, data: Array, tally: Tally) -> None:
                 bounds[ranked] += bounds[ranked - 1]
 
 
+@inline
+def _skip_to(work: Array, remainder: int, end: int, list_end: int) -> int:
+    """Moves on from a remainder that ends before `list_end`, in doubling strides that never pass it."""
+    stride = 2
+    while remainder + stride < end and abs(work[remainder + stride + 1]) < list_end:
+        remainder += stride
+        stride *= 2
+    return remainder + 2
+
+
+@kernel
+def _narrow(work: Array, data: Array, rank: Array, level: int, ranked: int, to: int) -> int:
+    """Writes what a level's remainders hold after their first item of this rank. Returns where that ends."""
+    remainder, end = work[2 * level], work[2 * level + 1]
+    holder, holders_end = work[_RANK_BOUNDS + ranked], work[_RANK_BOUNDS + ranked + 1]
+    # Both are in the order of their lists, so only the lists that hold the item are read.
+    while remainder < end and holder < holders_end:
+        ours, theirs = abs(work[remainder + 1]), abs(work[holder + 1])
+        if ours < theirs:
+            remainder = _skip_to(work, remainder, end, theirs)
+        elif theirs < ours:
+            holder = _skip_to(work, holder, holders_end, ours)
+        else:
+            for at in range(max(work[remainder], work[holder] - 1), ours):
+                if rank[data[at]] == ranked:
+                    work[to], work[to + 1] = at + 1, work[remainder + 1]
+                    to += 2
+                    break
+            remainder += 2
+            holder += 2
+    return to
+
+
 @count_extensions.of(Projections)
 def _count(counter: Projections, data: Array, tally: Tally, depth: int, wanted: Array) -> int:
     span, work = counter
@@ -77,13 +110,7 @@ def _count(counter: Projections, data: Array, tally: Tally, depth: int, wanted: 
     for level in range(max(span[READY], 1), depth + 1):
         to = work[2 * level - 1] if level > 1 else work[_RANK_BOUNDS + tally.counters[RANKS] + 1]
         work[2 * level] = to
-        for remainder in range(work[2 * level - 2], work[2 * level - 1], 2):
-            for at in range(work[remainder], abs(work[remainder + 1])):
-                if tally.rank[data[at]] == tally.path[level]:
-                    work[to], work[to + 1] = at + 1, work[remainder + 1]
-                    to += 2
-                    break
-        work[2 * level + 1] = to
+        work[2 * level + 1] = _narrow(work, data, tally.rank, level - 1, tally.path[level], to)
     span[READY] = depth + 1
     clear_totals(tally, wanted)
     for remainder in range(work[2 * depth], work[2 * depth + 1], 2):

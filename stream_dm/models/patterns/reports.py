@@ -30,8 +30,8 @@ class Output(NamedTuple):
 
     @staticmethod
     def empty() -> "Output":
-        lists, codes = np.empty((256, 3), np.int64), np.empty(1024, np.int32)
-        return Output(lists, codes, np.empty(256, np.int32), np.zeros(3, np.int64))
+        lists, codes = np.empty((1 << 15, 3), np.int64), np.empty(1 << 17, np.int32)
+        return Output(lists, codes, np.empty(1 << 14, np.int32), np.zeros(3, np.int64))
 
 
 class Patterns(NamedTuple):
