@@ -119,6 +119,8 @@ class Resume:
     last_step: int = 0
     """The newest journaled step; steps count from 1. The steps from the checkpoint to it will be written again
     with the same rows, and the sink skips what it has delivered."""
+    append: bool = False
+    """The sink is new because it was reset, so what the earlier one wrote must stay."""
 
 
 class Unavailable(Exception):

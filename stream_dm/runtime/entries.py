@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -48,20 +49,38 @@ def entry_of(step: Step, engine: Engine) -> list[memoryview]:
     return codec.encode(facts, records)
 
 
-def steps_of(entries: Iterable[codec.Record], engine: Engine, stop: threading.Event) -> Iterator[Step]:
-    """The journaled steps, with their records read again. The sources must be open."""
-    with ThreadPoolExecutor(DECODE_THREADS, "decode") as pool:
+def steps_of(
+    entries: Iterable[codec.Record], engine: Engine, state_id: str, stop: threading.Event
+) -> Generator[Step, None, None]:
+    """The journaled steps, with their records read again."""
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(DECODE_THREADS, "decode"))
+        for inlet in engine.inlets.values():
+            if inlet.stream.source.replayable:
+                stack.callback(inlet.stream.source.close)
+                with _blaming(inlet):
+                    inlet.open_source(state_id, until_end=False)
         ahead: deque[tuple[codec.Record, dict[str, Future[Arrival]]]] = deque()
         for entry in entries:
             arrivals = {}
             for name, read in entry.facts["reads"].items():
                 inlet = engine.inlets[name]
-                arrivals[name] = decode_ahead(pool, inlet.intake, _fetch(inlet, entry, stop), read["wall"])
+                with _blaming(inlet):
+                    fetch = _fetch(inlet, entry, stop)
+                arrivals[name] = decode_ahead(pool, inlet.intake, fetch, read["wall"])
             ahead.append((entry, arrivals))
             if len(ahead) > _STEPS_AHEAD:
                 yield _step(*ahead.popleft())
         while ahead:
             yield _step(*ahead.popleft())
+
+
+@contextmanager
+def _blaming(inlet: Inlet) -> Iterator[None]:
+    try:
+        yield
+    except StreamDmError as error:
+        raise InputGone(inlet.stream.name, str(error)) from None
 
 
 def _step(entry: codec.Record, arrivals: dict[str, Future[Arrival]]) -> Step:
@@ -75,17 +94,11 @@ def _fetch(inlet: Inlet, entry: codec.Record, stop: threading.Event) -> Fetch:
     positions = dict(read["positions"])
     if "batches" in read:
         records = [entry.state[f"{name}/{number}"] for number in range(read["batches"])]
-    elif positions:
-        try:
-            records = list(until_available(f"Stream {name}", partial(source.reread, positions), stop))
-        except StreamDmError as error:
-            raise InputGone(name, str(error)) from None
     else:
-        records = []
+        records = list(until_available(f"Stream {name}", partial(source.reread, positions), stop)) if positions else []
     if sum(batch.num_rows for batch in records) != read["rows"]:
-        raise InputGone(
-            name,
+        raise StreamDmError(
             f"Stream {name} no longer holds the rows that were read from it before the last stop. To go on "
-            f"without them, run once with --reset {name}.",
+            f"without them, run once with --reset {name}."
         )
     return Fetch(records, positions, {partition: Status(status) for partition, status in read["statuses"]})

@@ -18,6 +18,9 @@ from stream_dm.sql.secrets import Environment, safe_url
 
 T = TypeVar("T")
 
+# The default. It is made when first needed, and people may clear it out between runs.
+DEAD_LETTER_FILE = "dead-letters.jsonl"
+
 
 @dataclass
 class Outlet:
@@ -32,9 +35,9 @@ class Outlet:
         return "The dead-letter sink" if self.name == DEAD_LETTERS else f"Sink {self.name}"
 
     def open(self, saved: Mapping[str, Any] | None, durable: bool, last_step: int, stop: threading.Event) -> None:
-        """`saved` is what `facts` gave, if this sink is to go on from there."""
+        """`saved` is what `facts` gave: empty if the sink was reset since, and None if it is new."""
         self.identity = saved["identity"] if saved else self.identity
-        resume = Resume(self.identity, durable, saved["position"] if saved else None, last_step)
+        resume = Resume(self.identity, durable, saved["position"] if saved else None, last_step, append=saved == {})
         self._patiently(lambda: self.sink.open(resume), stop)
 
     def write(self, outputs: Sequence[Output], give_up: threading.Event) -> None:
@@ -60,8 +63,7 @@ def outlets_of(engine: Engine, dead_letter_url: str, dead_letter_options: Mappin
         for destination in engine.plan.destinations
     ]
     dead_letter_sink = _dead_letter_sink(dead_letter_url, dead_letter_options)
-    outlets.append(Outlet(DEAD_LETTERS, safe_url(dead_letter_url), dead_letter_sink, SinkCounters()))
-    return outlets
+    return [*outlets, Outlet(DEAD_LETTERS, safe_url(dead_letter_url), dead_letter_sink, SinkCounters())]
 
 
 def open_outlets(
@@ -97,7 +99,7 @@ def _dead_letter_sink(written_url: str, written_options: Mapping[str, str]) -> S
     connector = find_connector(url)
     if connector.sink is None:
         raise UsageError(f"Dead letters cannot be written to {safe_url(written_url)}.")
-    options: dict[str, Any] = {"lazy": True} if "lazy" in connector.sink_options.model_fields else {}
+    options: dict[str, Any] = {"lazy": True, "append": True} if Path(url).name == DEAD_LETTER_FILE else {}
     for name, value in written_options.items():
         group, dot, setting = name.partition(".")
         (options.setdefault(group, {}) if dot else options)[setting or name] = environment.expand(value)

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from stream_dm.errors import StreamDmError
 from stream_dm.runtime.delivery import Delivery
@@ -43,18 +43,15 @@ def recover(
         open_outlets(outlets, saved.facts["sinks"], True, last_step, stop)
         delivery = Delivery(outlets, store, stop)
         stack.callback(delivery.close)
-        stepper = Stepper(engine, delivery, {key: saved.facts[key] for key in ("id", "program")})
-        for inlet in engine.inlets.values():
-            if inlet.stream.source.replayable:
-                stack.callback(inlet.stream.source.close)
-                inlet.open_source(saved.facts["id"], until_end=False)
+        facts = {key: saved.facts[key] for key in ("id", "program")}
+        stepper = Stepper(engine, delivery, facts)
         try:
-            for step in steps_of(entries, engine, stop):
+            for step in stack.enter_context(closing(steps_of(entries, engine, facts["id"], stop))):
                 stepper.advance(step, journaled=True)
         except InputGone as gone:
             if gone.stream.lower() not in reset:
                 raise
-            log.warning("%s steps could not be replayed and are left out.", last_step - engine.step_number)
-            engine.step_number = last_step
+            log.warning("%s steps cannot be replayed and are left out.", last_step - engine.step_number)
+            engine.step_number, facts["steps_left_out"] = last_step, True
         stepper.settle()
     return load_checkpoint(store)

@@ -53,7 +53,9 @@ def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str]) -> Kept:
             node for key, node in nodes.items() if key in facts["nodes"] and node.statement.lower() not in afresh
         ),
         frozenset(facts["streams"].keys() - set(reset)),
-        frozenset(name for name in facts["sinks"] if _reset_name(name) not in afresh),
+        frozenset(
+            name for name in facts["sinks"] if _reset_name(name) not in reset and not facts.get("steps_left_out")
+        ),
     )
 
 

@@ -15,7 +15,7 @@ from stream_dm.runtime.clock import Ending
 from stream_dm.runtime.delivery import Delivery
 from stream_dm.runtime.engine import Engine, Step
 from stream_dm.runtime.guards import InputGuard, default_max_state, state_over_limit
-from stream_dm.runtime.outlets import open_outlets, outlets_of, refuse_overwrites
+from stream_dm.runtime.outlets import DEAD_LETTER_FILE, open_outlets, outlets_of, refuse_overwrites
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.reading import Readers
 from stream_dm.runtime.recovery import recover
@@ -70,7 +70,7 @@ class Run:
             self.state = str(HOME / name)
         self._leaves_open = remote and options.until_end and self.state is not None
         self._files = self._folder(name)
-        self.dead_letters = options.dead_letters or str(self._files / "dead-letters.jsonl")
+        self.dead_letters = options.dead_letters or str(self._files / DEAD_LETTER_FILE)
         self.outlets = outlets_of(self.engine, self.dead_letters, options.dead_letter_options)
         inputs = {
             path: f"the input of stream {stream.name}"
@@ -144,9 +144,9 @@ class Run:
     def _open_sinks(self, store: Store | None, saved: Checkpoint, kept: Kept) -> Delivery:
         urls = {outlet.name.lower(): outlet.url for outlet in self.outlets}
         going_on = {
-            name: sink
+            name: sink if name in kept.sinks else {}
             for name, sink in saved.facts["sinks"].items()
-            if name in kept.sinks and urls.get(name) == sink["url"]
+            if urls.get(name) == sink["url"]
         }
         open_outlets(self.outlets, going_on, store is not None, self.engine.step_number, self._stop)
         return Delivery(self.outlets, store, self._stop)

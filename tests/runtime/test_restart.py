@@ -1,0 +1,189 @@
+"""Stopping, crashing, editing and starting again, on files."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.plan.physical import Overrides
+from stream_dm.runtime.program import Program
+from stream_dm.runtime.run import Run, RunOptions
+from tests.running import at, read_lines, run, write_lines
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+
+STREAM = """CREATE STREAM s (id BIGINT, card TEXT, amount DOUBLE, note TEXT, bad BOOLEAN, ts TIMESTAMP,
+  WATERMARK FOR ts AS ts - INTERVAL '5' SECOND) FROM 'in*.jsonl';"""
+SQL = (
+    STREAM
+    + """
+CREATE VIEW features AS SELECT *, sum(amount) OVER w AS spent, count(*) OVER w AS n FROM s
+WINDOW w AS (PARTITION BY card ORDER BY ts RANGE BETWEEN INTERVAL '2' MINUTE PRECEDING AND CURRENT ROW);
+CREATE MODEL m ON features USING naive_bayes() FEATURES (amount, spent) LABEL bad;
+CREATE SINK scores INTO 'scores.jsonl' AS SELECT id, spent, n, probability FROM m;
+CREATE SINK totals INTO 'totals.csv' AS
+SELECT window_start, card, sum(amount) AS total FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY 1, 2;
+CREATE ALERT high BY (card) INTO 'alerts.jsonl' WITH (resolve_after = '30s') AS
+SELECT card, amount FROM m WHERE amount > 90;
+"""
+)
+OUTPUTS = ("scores.jsonl", "totals.csv", "alerts.jsonl")
+
+
+def payments(first, last):
+    rng = random.Random(first)
+    for n in range(first, last):
+        amount = round(rng.uniform(1, 100), 2)
+        late = 200 if n % 97 == 50 else 0
+        row = {"id": n, "card": f"c{rng.randrange(7)}", "amount": amount, "note": f"n{n}", "bad": amount > 80}
+        yield "{oops" if n % 131 == 7 else row | {"ts": at(n + rng.randrange(3) - late)}
+
+
+@pytest.fixture
+def unbroken():
+    write_lines("in1.jsonl", payments(0, 600))
+    run(SQL, dead_letters="dead.jsonl")
+    return written()
+
+
+def written():
+    dead = sorted((letter["offset"], letter["reason"], letter["payload"]) for letter in read_lines("dead.jsonl"))
+    return [Path(name).read_text() for name in OUTPUTS], dead
+
+
+def resume(sql=SQL, **options):
+    return run(sql, state="state", dead_letters="dead.jsonl", step_rows=40, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stops_and_crashes_change_no_output(unbroken, seed):
+    rng = random.Random(seed)
+    for name in (*OUTPUTS, "dead.jsonl"):
+        Path(name).unlink()
+    while resume(**{rng.choice(["stop_at", "crash_at"]): rng.randint(1, 7)}).interrupted:
+        pass
+    assert written() == unbroken
+    assert len(unbroken[1]) > 5
+
+
+@pytest.mark.parametrize("steps_before_the_end", [1, 2, 3])
+def test_a_crash_in_the_final_flush_repeats_nothing(unbroken, steps_before_the_end):
+    steps = resume().monitor.steps
+    shutil.rmtree("state")
+    resume(crash_at=steps - steps_before_the_end)
+    resume()
+    assert written() == unbroken
+
+
+def test_output_that_was_journaled_but_never_written_comes_on_recovery(unbroken):
+    resume(crash_at=9)
+    os.truncate("scores.jsonl", 1234)
+    resume()
+    assert written() == unbroken
+
+
+def test_a_finished_run_does_nothing_more_until_new_files_come(unbroken):
+    resume()
+    assert resume().monitor.streams["s"].rows == 0
+    assert written() == unbroken
+    write_lines("in2.jsonl", payments(700, 900))
+    resume()
+    continued = read_lines("scores.jsonl")
+    run(SQL, dead_letters="dead.jsonl")
+    assert continued == read_lines("scores.jsonl")
+
+
+def test_edits_that_compute_the_same_keep_all_state(unbroken):
+    resume(crash_at=6)
+    edited = (
+        SQL.replace("amount > 90", "amount > 95")
+        .replace("features", "enriched")
+        .replace("AS n FROM s", "AS n, max(amount) OVER w AS top, length(note) AS size FROM s")
+    )
+    resume(edited + "CREATE SINK more INTO 'more.jsonl' AS SELECT id, top, size FROM enriched;")
+    assert written()[0][:2] == unbroken[0][:2]
+    more = read_lines("more.jsonl")
+    assert 0 < len(more) < 600
+    assert all(row["size"] == len(f"n{row['id']}") for row in more)
+
+
+def test_an_edit_that_loses_state_needs_a_reset_of_just_that(unbroken):
+    resume(stop_at=6)
+    edited = SQL.replace("naive_bayes()", "hoeffding_tree()")
+    with pytest.raises(UsageError, match=r"state of: m\. .* --reset m\b"):
+        resume(edited)
+    with pytest.raises(UsageError, match="Did you mean totals"):
+        resume(edited, reset=["m", "totls"])
+    resume(edited, reset=["m"])
+    scores = read_lines("scores.jsonl")
+    run(SQL)
+    assert [row["spent"] for row in scores] == [row["spent"] for row in read_lines("scores.jsonl")]
+    assert scores != read_lines("scores.jsonl")
+
+
+def test_a_second_engine_is_refused(unbroken):
+    with Run(Program(SQL, "query.sql"), RunOptions(state="state")).owning_state():
+        with pytest.raises(StreamDmError, match="in use by another engine"):
+            resume()
+        assert written() == unbroken
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_damaged_checkpoint_is_never_loaded(unbroken, seed):
+    resume(stop_at=5)
+    data = bytearray(Path("state/checkpoint").read_bytes())
+    if seed == 0:
+        del data[len(data) // 2 :]
+    else:
+        data[random.Random(seed).choice([n for n, byte in enumerate(data) if byte])] ^= 4
+    Path("state/checkpoint").write_bytes(data)
+    with pytest.raises(StreamDmError, match="damaged"):
+        resume()
+
+
+def test_a_journal_may_be_cut_short_but_not_damaged(unbroken):
+    resume(crash_at=8)
+    [segment] = Path("state/journal").iterdir()
+    whole = segment.read_bytes()
+    segment.write_bytes(whole[:100] + b"?" + whole[101:])
+    with pytest.raises(StreamDmError, match=r"journal .* is damaged"):
+        resume()
+    segment.write_bytes(whole + whole[:150])
+    resume()
+    assert written() == unbroken
+
+
+def test_state_past_the_limit_stops_the_run_and_loses_nothing(unbroken):
+    with pytest.raises(StreamDmError, match=r"past --max-state .* The largest is \w+"):
+        resume(max_state=100)
+    resume()
+    assert written() == unbroken
+
+
+def test_warming_goes_on_from_before_the_final_flush():
+    write_lines("in1.jsonl", (row for row in payments(0, 600) if isinstance(row, dict) and row["id"] % 97 != 50))
+    rows = sorted(read_lines("in1.jsonl"), key=lambda row: row["ts"])
+    write_lines("in1.jsonl", rows)
+    write_lines("history.jsonl", (row for row in rows if row["ts"] < at(330)))
+    run(SQL)
+    scores, totals = read_lines("scores.jsonl"), Path("totals.csv").read_text().splitlines()
+    run(SQL, state="trained", overrides=Overrides({"s": "history.jsonl"}))
+    skipped = run(SQL, warm_from="trained").monitor.streams["s"].skipped
+    assert skipped == len(read_lines("history.jsonl"))
+    assert read_lines("scores.jsonl") == scores[skipped:]
+    assert Path("totals.csv").read_text().splitlines()[1:] == [line for line in totals[1:] if line >= at(300)[:16]]
+
+
+def test_secrets_stay_out_of_the_state(monkeypatch):
+    monkeypatch.setenv("OTHER", "from-the-environment")
+    sql = """CREATE STREAM s (n INT) FROM 'kafka://localhost:9092/t' WITH (
+      "kafka.sasl_plain_password" = 'it''s written', "kafka.ssl_password" = '${OTHER}');
+      SELECT n, 'password = ''kept''' AS text FROM s"""
+    overrides = Overrides(options={"s": {"kafka.sasl_plain_password": "on-the-command-line"}})
+    stored = str(Program(sql, "query.sql", overrides).stored())
+    assert not any(secret in stored for secret in ("written", "from-the-environment", "on-the-command-line"))
+    assert "${OTHER}" in stored
+    assert "kept" in stored
