@@ -107,6 +107,7 @@ def check_epochs(stream: str, stamps: pa.RecordBatch) -> None:
         for pattern, advice in _NOT_EPOCHS.items():
             if pc.all(pc.match_substring_regex(column, rf"^\s*{pattern}\s*$")).as_py():
                 raise StreamDmError(
-                    f"Column {name} of stream {stream} holds values such as {column.drop_null()[0].as_py()}, which look "
-                    f"like {advice}. If they do count from 1970, set timestamp_unit to 's', 'ms', 'us' or 'ns'."
+                    f"Column {name} of stream {stream} holds values such as {column.drop_null()[0].as_py()}, "
+                    f"which look like {advice}. If they do count from 1970, "
+                    "set timestamp_unit to 's', 'ms', 'us' or 'ns'."
                 )

@@ -118,7 +118,8 @@ class Converter:
     def _instants(self, tokens: Tokens, kind: pa.DataType) -> Converted:
         rows, dates = len(tokens.kinds), pa.types.is_date(kind)
         micros, local, codes = np.empty(rows, np.int64), np.empty(rows, np.bool_), np.empty(rows, np.uint8)
-        scale = times.UNIT_SCALES.get(self._options.timestamp_unit or "", times.BY_SIZE)
+        undeclared = times.NO_EPOCHS if self._options.timestamp_format else times.BY_SIZE
+        scale = times.UNIT_SCALES.get(self._options.timestamp_unit or "", undeclared)
         worst = times.to_instants(tokens, scale, dates, micros, local, codes)
         if dates:
             micros = (micros // DAY).astype(np.int32)

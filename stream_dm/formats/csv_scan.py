@@ -45,7 +45,7 @@ def find_cells(rows: Tokens, layout: Layout, targets: Array, wanted: int) -> tup
 
 @inline
 def ends_line(char: int) -> bool:
-    return char == NEWLINE or char == RETURN
+    return char in (NEWLINE, RETURN)
 
 
 @inline
@@ -115,3 +115,15 @@ def _scan_rows(
             cell += 1
             position += 1
         codes[row] = EMPTY if blank else TOO_FEW if code == GOOD and cell < len(targets) else code
+
+
+@kernel
+def blank_repeats(rows: Tokens, header: Array, codes: Array) -> None:
+    for row in range(len(codes)):
+        start, end = span(rows, row)
+        start = skip_mark(rows.data, start, end)
+        same = 0
+        while same < len(header) and peek(rows.data, start + same, end) == header[same]:
+            same += 1
+        if same == len(header) and trim_end(rows.data, start, end) == start + same:
+            codes[row] = EMPTY

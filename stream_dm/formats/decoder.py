@@ -18,7 +18,7 @@ from stream_dm.formats.layout import Layout
 from stream_dm.formats.numbers import LIKELY_POINT
 from stream_dm.formats.options import FormatOptions
 from stream_dm.formats.text import strip_lines
-from stream_dm.formats.tokens import BARE, GOOD, NULL, STRING, Faults, Tokens, tokens_of
+from stream_dm.formats.tokens import BARE, GOOD, NULL, STRING, Faults, Tokens, readable, tokens_of
 
 __all__ = ["TOO_LARGE", "Decoded", "Decoder", "FormatOptions", "as_text", "payloads"]
 
@@ -142,6 +142,8 @@ class Decoder:
             expected = f"{len(names)} {'in the header' if layout.header else 'declared'}"
             reasons = {code: text.replace("{type}", expected) for code, text in csv_scan.REASONS.items()}
             mark, noun = layout.mark, "row"
+            if layout.header_line:
+                csv_scan.blank_repeats(messages, readable(layout.header_line.encode()), codes)
         mark = ord(self._options.decimal) if self._options.decimal else mark
         columns = [
             self._converter.convert(tokens, kind, mark) for tokens, kind in zip(found, self.schema.types, strict=True)

@@ -32,6 +32,8 @@ class Layout:
     mark: int = LIKELY_POINT
     padded: bool = False
     """Whether spaces around a cell are there only for the eye."""
+    header_line: str = ""
+    """The header as it is spelled, since it comes again in files that were joined end to end."""
 
     def column_name(self) -> str:
         """The layout travels with records as the name of an empty column, so two files' batches never merge."""
@@ -84,7 +86,10 @@ def find_layout(name: str, lines: Sequence[bytes], options: TextFileOptions, tab
         return Layout(delimiter, None, mark), 0
     spelled = texts[header.first_line]
     padded = delimiter != " " and (f"{delimiter} " in spelled or f" {delimiter}" in spelled)
-    return Layout(delimiter, [cell.strip() for cell in header.cells], mark, padded), header.last_line
+    names = [cell.strip() for cell in header.cells]
+    # In a single column, a value may well equal the name.
+    repeatable = spelled.rstrip() if len(names) > 1 else ""
+    return Layout(delimiter, names, mark, padded, repeatable), header.last_line
 
 
 def _rows(texts: Sequence[str], skipped: int, delimiter: str) -> list[_Row]:

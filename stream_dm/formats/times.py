@@ -31,6 +31,7 @@ from stream_dm.options import DAY, HOUR, MINUTE, SECOND
 # The power of ten that turns each unit into microseconds.
 UNIT_SCALES = {"s": 6, "ms": 3, "us": 0, "ns": -3}
 BY_SIZE = 99
+NO_EPOCHS = 98
 
 NOT_TIME, NO_SUCH_TIME, OUT_OF_RANGE, NOT_DATE, SKIPPED_TIME = range(FAULT, FAULT + 5)
 REASONS = {
@@ -130,7 +131,7 @@ def _epoch(data: Array, start: int, end: int, scale: int) -> tuple[int, int]:
     number = read_number(data, start, end, POINT)
     if number.code != GOOD:
         number = read_number(data, start, end, COMMA)
-    if number.code != GOOD:
+    if number.code != GOOD or scale == NO_EPOCHS:
         return NOT_TIME, 0
     if scale == BY_SIZE:
         # From 1973 to 5138 the four units' counts do not overlap.
