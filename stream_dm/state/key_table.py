@@ -101,9 +101,7 @@ def look_up(
                     if heads[found, 1] == second and (
                         heads[found, 0] == first
                         if second < LONG
-                        else _same(
-                            data, offsets[row], arena, np.int64(heads[found, 0]), np.int64(second - LONG)
-                        )
+                        else _same(data, offsets[row], arena, np.int64(heads[found, 0]), np.int64(second - LONG))
                     ):
                         slot = np.int64(found)
                         break

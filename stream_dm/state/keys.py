@@ -121,9 +121,7 @@ class KeyIndex:
             return np.empty(0, np.int32)
         if self._text:
             (text,) = columns
-            packed = Packed.of_binary(
-                text.view(pa.binary()).fill_null(_NULL_TEXT) if text.null_count else text
-            )
+            packed = Packed.of_binary(text.view(pa.binary()).fill_null(_NULL_TEXT) if text.null_count else text)
         else:
             packed = pack(columns) if columns else Packed(np.empty(0, np.uint8), np.zeros(2, np.int64))
         data, offsets = read_only(packed.data), packed.offsets

@@ -123,9 +123,7 @@ class RowLog:
         sealed = self._pieces[: self._sealed]
         tail = self.read(sealed[-1].end if sealed else self.start, self.end)
         bounds = np.array([sealed[0].first if sealed else self.start, self.start, len(sealed)], np.int64)
-        return {"bounds": bounds, "tail": tail} | {
-            f"chunk/{i}": piece.chunk for i, piece in enumerate(sealed)
-        }
+        return {"bounds": bounds, "tail": tail} | {f"chunk/{i}": piece.chunk for i, piece in enumerate(sealed)}
 
     def restore(self, state: State) -> None:
         self.end, self.start, self._sealed = state["bounds"].tolist()
@@ -180,6 +178,4 @@ def _spilled(rows: pa.RecordBatch) -> pa.RecordBatch:
                 return pa.ipc.open_file(mapped).get_batch(0)
     except OSError as error:
         folder = _folder or tempfile.gettempdir()
-        raise StreamDmError(
-            f"Rows that do not fit in memory cannot be written to {folder}: {error}"
-        ) from error
+        raise StreamDmError(f"Rows that do not fit in memory cannot be written to {folder}: {error}") from error

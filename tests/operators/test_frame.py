@@ -70,9 +70,7 @@ def test_keys_that_come_and_go_survive_compaction(end):
     rng = np.random.default_rng(0)
     times = np.sort(np.concatenate([rng.integers(0, 20, 20_000), rng.integers(0, 200, 2000)]))
     rows = rows_at(times, rng.integers(0, 9000, len(times)).astype(str), rng.integers(0, 9, len(times)))
-    assert tuples(drive(framing("range", 15, end), rows, times, 3).table) == expected(
-        rows, times, "range", 15, end
-    )
+    assert tuples(drive(framing("range", 15, end), rows, times, 3).table) == expected(rows, times, "range", 15, end)
 
 
 @pytest.mark.usefixtures("tight_limits")

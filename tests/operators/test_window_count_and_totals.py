@@ -38,9 +38,7 @@ def test_totals_of_changed_groups_come_at_each_interval(seed):
         FROM (SELECT DISTINCT k, floor(place / 25)::BIGINT * 25 + 25 AS due FROM s) d
         JOIN s ON s.k IS NOT DISTINCT FROM d.k AND place < due GROUP BY ALL ORDER BY 1, 2"""
     run = drive(lambda: RunningTotals(SCHEMA, ("k",), calls(), 25), rows, places, seed)
-    assert [(place, *row) for row, place in zip(tuples(run.table), run.places, strict=True)] == ask(
-        sql, rows, places
-    )
+    assert [(place, *row) for row, place in zip(tuples(run.table), run.places, strict=True)] == ask(sql, rows, places)
 
 
 def test_rows_after_a_silence_count_towards_the_next_interval():

@@ -28,8 +28,7 @@ def sessions(gap, rows, places):
 def test_every_row_is_in_its_session_or_a_dead_letter(gap, keys, late):
     rows, places = random_stream(gap, 1500, keys, late)
     whole, split = (
-        drive(lambda: SessionWindow(SCHEMA, ("k",), calls(), TIME, gap), rows, places, seed)
-        for seed in (None, 1)
+        drive(lambda: SessionWindow(SCHEMA, ("k",), calls(), TIME, gap), rows, places, seed) for seed in (None, 1)
     )
     assert (whole.table, whole.rejected) == (split.table, split.rejected)
     dead = [origin for origin, _ in whole.rejected]

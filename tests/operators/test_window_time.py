@@ -50,9 +50,7 @@ def test_merging_keeps_the_order_of_rows(size, slide):
     rows, places = random_stream(3)
     sql = f"""SELECT k, ws, we, first(x ORDER BY i), last(x ORDER BY i) FROM {memberships(size, slide)}
         GROUP BY ALL ORDER BY we, k"""
-    run = drive(
-        lambda: TimeWindow(SCHEMA, ("k",), calls(["first(x)", "last(x)"]), TIME, size, slide), rows, places, 2
-    )
+    run = drive(lambda: TimeWindow(SCHEMA, ("k",), calls(["first(x)", "last(x)"]), TIME, size, slide), rows, places, 2)
     assert tuples(run.table) == ask(sql, rows, places)
 
 
@@ -80,9 +78,7 @@ def test_windows_stack_on_the_end_of_windows():
     rows, places = random_stream(4)
     inner = drive(counting(10, keys=("k",)), rows, places, 1)
     outer = Driver(
-        lambda: TimeWindow(
-            inner.operator.schema, (), calls(["count(*)"]), TimeColumn("window_end", -1), 50, 50
-        )
+        lambda: TimeWindow(inner.operator.schema, (), calls(["count(*)"]), TimeColumn("window_end", -1), 50, 50)
     )
     for batch in inner.outputs:
         outer.step(batch.rows, batch.places, batch.times)
@@ -110,9 +106,7 @@ def test_a_row_ahead_of_its_place_waits_for_its_own_window():
 
 
 def test_arrival_order_needs_no_time_column_and_no_calls():
-    run = drive(
-        lambda: TimeWindow(SCHEMA, ("k",), [], TimeColumn(None), 10, 10), rows_at([0, 0, 0]), [1, 2, 35]
-    )
+    run = drive(lambda: TimeWindow(SCHEMA, ("k",), [], TimeColumn(None), 10, 10), rows_at([0, 0, 0]), [1, 2, 35])
     assert tuples(run.table) == [("a", 0, 10), ("a", 30, 40)]
 
 

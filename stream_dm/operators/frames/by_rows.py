@@ -26,9 +26,7 @@ _WORTH_REWRITING = 16_384
 
 
 class RowsFrames(KeyedFrames):
-    def __init__(
-        self, schema: pa.Schema, keys: tuple[str, ...], calls: Calls, start: int | None, end: int
-    ) -> None:
+    def __init__(self, schema: pa.Schema, keys: tuple[str, ...], calls: Calls, start: int | None, end: int) -> None:
         super().__init__(schema, keys, calls, start, end)
         self._lists: Array = np.zeros((0, 4), np.int32)
         # For each row of the log, the next of its key.
@@ -50,10 +48,7 @@ class RowsFrames(KeyedFrames):
         self._live += kept
         columns = prepared
         if reads:
-            columns = [
-                pa.concat_arrays(pair)
-                for pair in zip(prepared, log.take(wanted[:reads]).columns, strict=True)
-            ]
+            columns = [pa.concat_arrays(pair) for pair in zip(prepared, log.take(wanted[:reads]).columns, strict=True)]
         if self._keeps_rows:
             log.append(pa.RecordBatch.from_arrays(prepared, schema=log.schema))
             if len(log) > 2 * self._live + _WORTH_REWRITING:

@@ -94,11 +94,13 @@ class RangeFrames(KeyedFrames):
         each = len(arriving).bit_length() + 9 if self._exclude_current else 1
         program = np.empty((len(rows) + each * len(arriving), 3), np.int32)
         emptied = np.empty(len(leaving), np.int32)
+        peers = (self._next_peer, np.empty((2, len(arriving)), np.int32), self._keys.size)
         length, gone = _write_program(
             (read_only(values(rows.column(0), np.int64)), read_only(values(rows.column(1), np.int32))),
             counts,
-            (0 if start is None else start + 1, end, self._exclude_current),
-            (self._held, self._next_peer, np.empty((2, len(arriving)), np.int32), self._keys.size),
+            (0 if start is None else start + 1, end),
+            self._held,
+            peers if self._exclude_current else None,
             program,
             emptied,
         )
@@ -141,21 +143,22 @@ class RangeFrames(KeyedFrames):
 def _write_program(
     rows: tuple[Array, Array],
     counts: tuple[int, int, int],
-    frame: tuple[int, int, bool],
-    state: tuple[Array, Array, Array, int],
+    frame: tuple[int, int],
+    held: Array,
+    peers: tuple[Array, Array, int] | None,
     program: Array,
     emptied: Array,
 ) -> tuple[int, int]:
     """`rows` are those that arrive, then those that enter, then those that leave.
 
-    Returns the lengths of the program and of `emptied`.
+    Without `peers` the current row is included, and the code that excludes it is not compiled. Returns the
+    lengths of the program and of `emptied`.
     """
     places, slots = rows
     arrivals, entries, _ = counts
-    leaves_after, enters_after, exclude_current = frame
-    held, next_peer, peers, keys = state
-    first, enter, leave = 0, arrivals, arrivals + entries
-    at = gone = 0
+    leaves_after, enters_after = frame
+    enter, leave = arrivals, arrivals + entries
+    first = at = gone = int(np.int64(0))  # a literal would have each callee compiled twice
     while True:
         time = places[np.uint64(first)] if first < arrivals else _NEVER - 1
         # Rows enter and leave in the order of time, so a cell's history does not depend on where steps end.
@@ -180,11 +183,11 @@ def _write_program(
         stop = first
         while stop < arrivals and places[np.uint64(stop)] == time:
             held[np.uint64(slots[np.uint64(stop)])] += 1
-            if not (enters_after or exclude_current):
+            if peers is None and not enters_after:
                 at = put(program, at, ADD, slots[np.uint64(stop)], stop)
             stop += 1
-        if exclude_current:
-            at = without_each(slots, first, stop, next_peer, peers, keys, program, at)
+        if peers is not None:
+            at = without_each(slots, first, stop, peers, program, at)
         else:
             for row in range(first, stop):
                 at = put(program, at, EMIT, slots[np.uint64(row)], row)

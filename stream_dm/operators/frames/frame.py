@@ -34,9 +34,7 @@ class Frame(Operator):
         exclude_current: bool = False,
     ) -> None:
         if not all(0 <= bound <= _FURTHEST for bound in (start or 0, end)):
-            raise UsageError(
-                "A frame reaches back by zero or more. For all earlier rows, write UNBOUNDED PRECEDING."
-            )
+            raise UsageError("A frame reaches back by zero or more. For all earlier rows, write UNBOUNDED PRECEDING.")
         self._calls = Calls(schema, calls)
         self.schema = pa.schema([*schema, *self._calls.fields])
         if unit == "rows" and exclude_current:

@@ -23,9 +23,7 @@ class KeyedFrames(ABC):
     _own_fields: ClassVar[tuple[pa.Field, ...]] = ()
     """The log's columns before the calls' prepared ones."""
 
-    def __init__(
-        self, schema: pa.Schema, keys: tuple[str, ...], calls: Calls, start: int | None, end: int
-    ) -> None:
+    def __init__(self, schema: pa.Schema, keys: tuple[str, ...], calls: Calls, start: int | None, end: int) -> None:
         self._key_names = keys
         self._keys = KeyIndex([schema.field(name).type for name in keys])
         self._calls = calls
@@ -62,9 +60,7 @@ class KeyedFrames(ABC):
     def restore(self, state: State) -> None:
         self._restarts = int(state["restarts"][0]) + 1
         saved = unnest("came_at", state)
-        self._came_at = {
-            name: int(saved[name][0]) if name in saved else self._restarts for name in self._came_at
-        }
+        self._came_at = {name: int(saved[name][0]) if name in saved else self._restarts for name in self._came_at}
         self.__dict__.pop("_log", None)
         self._log.restore(unnest("log", state))
         self._keys.restore(unnest("keys", state))

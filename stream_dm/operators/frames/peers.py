@@ -17,13 +17,12 @@ SPARE_CELLS = 32
 
 
 @kernel
-def without_each(
-    slots: Array, first: int, stop: int, next_peer: Array, scratch: Array, spare: int, program: Array, at: int
-) -> int:
+def without_each(slots: Array, first: int, stop: int, space: tuple[Array, Array, int], program: Array, at: int) -> int:
     """Emits for and adds the rows of one place, key by key. Returns where the program then ends.
 
     `next_peer` is zero for every key before and after, and the cells from `spare` on are empty.
     """
+    next_peer, scratch, spare = space
     following, peers = scratch[0], scratch[1]
     for row in range(stop - 1, first - 1, -1):
         following[row] = next_peer[slots[row]]

@@ -32,9 +32,7 @@ class CountWindow(SlicedWindow):
         slots = self._slots(batch)
         self._make_room(len(batch))
         self._counts = grown(self._counts, self._keys.size)
-        results = self._run(
-            batch, lambda tape: _advance(self._panes, self._slicing, tape, self._counts, slots)
-        )
+        results = self._run(batch, lambda tape: _advance(self._panes, self._slicing, tape, self._counts, slots))
         if results is None:
             return self._empty(batch.times)
         _, starts, completing, columns = results

@@ -71,9 +71,7 @@ def _zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise UsageError(
-            f"There is no time zone {name!r}.{did_you_mean(name, available_timezones())}"
-        ) from None
+        raise UsageError(f"There is no time zone {name!r}.{did_you_mean(name, available_timezones())}") from None
 
 
 @cache

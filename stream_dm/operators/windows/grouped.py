@@ -99,9 +99,7 @@ class GroupedWindow(Operator):
         columns = [column.take(order) for column in results.columns]
         return self._rows(keys, results.starts[order], results.ends, columns)
 
-    def _rows(
-        self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]
-    ) -> pa.RecordBatch:
+    def _rows(self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]) -> pa.RecordBatch:
         if not self.schema:
             return pa.record_batch({"ends": ends}).select([])
         bounds = [pa.array(times, f.type) for f, times in zip(self._bounds, (starts, ends), strict=False)]

@@ -78,9 +78,7 @@ class SlicedWindow(GroupedWindow):
 
     def _sparse(self) -> bool:
         size, _, live = self._panes.pool
-        return self._keys.sparse or (
-            size > _WORTH_COMPACTING and 4 * live < size and self._keys.size < 4 * size
-        )
+        return self._keys.sparse or (size > _WORTH_COMPACTING and 4 * live < size and self._keys.size < 4 * size)
 
     def _compact(self) -> Array:
         """Drops free panes and slots, and returns the slots kept."""
@@ -91,9 +89,7 @@ class SlicedWindow(GroupedWindow):
         slots = self._keys.compact()
         lists = lists[slots]
         lists[:, :_LENGTH] = renumbered[lists[:, :_LENGTH]]
-        self._panes = Panes(
-            lists, renumbered[links[kept]], slices[kept], np.array([len(kept), 0, pool[_LIVE]])
-        )
+        self._panes = Panes(lists, renumbered[links[kept]], slices[kept], np.array([len(kept), 0, pool[_LIVE]]))
         each = self._slicing.cells_per_pane
         self._calls.compact((kept[:, None] * each + np.arange(each)).ravel())
         return slots

@@ -18,9 +18,7 @@ _NO_WINDOW = -(2**63)
 class RowWindows(Operator):
     """Holds rows back until a window closes, then gives all of that window's rows in the order they came."""
 
-    def __init__(
-        self, schema: pa.Schema, time: TimeColumn, size: int, slide: int, timezone: str | None = None
-    ) -> None:
+    def __init__(self, schema: pa.Schema, time: TimeColumn, size: int, slide: int, timezone: str | None = None) -> None:
         self.schema = pa.schema([*schema, ("window_start", TIMESTAMP), ("window_end", TIMESTAMP)])
         self._time = time
         self._grid = Grid(size, slide, timezone)
@@ -43,9 +41,7 @@ class RowWindows(Operator):
         numbers, windows = _pairs(held, self._open, still_open)
         self._open = still_open
         everything = still_open > self._last_filled
-        self._log.drop_before(
-            self._log.end if everything else self._log.search(still_open - grid.windows_per_row + 1)
-        )
+        self._log.drop_before(self._log.end if everything else self._log.search(still_open - grid.windows_per_row + 1))
         starts, ends = grid.instants(windows * grid.slide), grid.instants(windows * grid.slide + grid.size)
         if len(ends):
             self._closed = int(ends[-1]) + lag

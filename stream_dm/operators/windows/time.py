@@ -91,9 +91,7 @@ class TimeWindow(SlicedWindow):
             self._active = np.searchsorted(self._compact(), active).astype(np.int32)
         return output
 
-    def _rows(
-        self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]
-    ) -> pa.RecordBatch:
+    def _rows(self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]) -> pa.RecordBatch:
         return super()._rows(keys, self._grid.instants(starts), self._grid.instants(ends), columns)
 
     def _release(self, slots: Array) -> None:
@@ -161,9 +159,7 @@ def _advance(
 
 
 @kernel
-def _close_before(
-    panes: Panes, slicing: Slicing, tape: Tape, active: Array, progress: Array, still_open: int
-) -> bool:
+def _close_before(panes: Panes, slicing: Slicing, tape: Tape, active: Array, progress: Array, still_open: int) -> bool:
     """Closes the windows that hold rows, skipping the gaps between them. False when the tape is full."""
     while progress[_DUE] < still_open:
         window = progress[_DUE]

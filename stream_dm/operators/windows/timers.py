@@ -30,9 +30,7 @@ class Timers(NamedTuple):
     def trimmed(self) -> "Timers":
         """A copy with no spare room."""
         first, stop, heaped = self.bounds
-        return Timers(
-            self.queue[first:stop].copy(), self.heap[:heaped].copy(), np.array([0, stop - first, heaped])
-        )
+        return Timers(self.queue[first:stop].copy(), self.heap[:heaped].copy(), np.array([0, stop - first, heaped]))
 
 
 @inline

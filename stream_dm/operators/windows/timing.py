@@ -18,9 +18,7 @@ def timed(batch: Batch, time: TimeColumn, reject: Reject) -> tuple[Batch, Array,
     times = read_only(values(column, np.int64))
     if column.null_count or times.min(initial=0) <= BEGINNING:
         valid = present(column) & (times > BEGINNING)
-        reject(
-            batch.take(np.flatnonzero(~valid)), "malformed", f"{time.name} holds no time to find a window by"
-        )
+        reject(batch.take(np.flatnonzero(~valid)), "malformed", f"{time.name} holds no time to find a window by")
         return timed(batch.take(np.flatnonzero(valid)), time, reject)
     horizons = batch.places - time.lag if time.lag else batch.places
     return batch, times, read_only(horizons)
