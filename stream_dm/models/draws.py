@@ -14,9 +14,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63, description="Chooses the random draw
 @inline
 def mixed(first: int, second: int) -> int:
     """52 well-mixed bits, which a float64 holds exactly. The constants are those of SplitMix64."""
-    bits = np.uint64(first) * np.uint64(0xD1342543DE82EF95) + np.uint64(second + 1) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    bits = np.uint64(first) * np.uint64(0xD1342543DE82EF95) + np.uint64(second + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(12))  # type: ignore[return-value]

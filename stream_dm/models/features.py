@@ -28,9 +28,7 @@ class FeatureEncoder:
 
     def __init__(self, schema: pa.Schema, features: Sequence[Feature]) -> None:
         if not 1 <= len(features) <= MAX_FEATURES:
-            raise UsageError(
-                f"A model takes from 1 to {MAX_FEATURES:,} FEATURES; this has {len(features):,}."
-            )
+            raise UsageError(f"A model takes from 1 to {MAX_FEATURES:,} FEATURES; this has {len(features):,}.")
         kinds = {feature: _kind(feature, schema.field(feature.column).type) for feature in features}
         self.features = tuple(sorted(features, key=kinds.__getitem__))
         """In the order of the matrix's columns."""

@@ -53,11 +53,7 @@ class KeyedModel(Operator):
         return columns.flags(rows.column(self.source.learn_where)).copy()
 
     def snapshot(self) -> State:
-        return {
-            key: value
-            for name, part in self.parts.items()
-            for key, value in nest(name, part.snapshot()).items()
-        }
+        return {key: value for name, part in self.parts.items() for key, value in nest(name, part.snapshot()).items()}
 
     def restore(self, state: State) -> None:
         for name, part in self.parts.items():

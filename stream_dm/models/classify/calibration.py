@@ -40,9 +40,7 @@ def calibrated(state: Array, at: int, raw_odds: float) -> float:
 
 
 @inline
-def learn_calibration(
-    state: Array, at: int, raw_odds: float, given: float, happened: bool, weight: float
-) -> None:
+def learn_calibration(state: Array, at: int, raw_odds: float, given: float, happened: bool, weight: float) -> None:
     """`given` is what `calibrated` said."""
     odds = tempered(raw_odds)
     of_slope, of_intercept = _doubts(state, at, odds)

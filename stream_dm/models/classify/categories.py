@@ -57,9 +57,7 @@ def plan_expansion(encoder: FeatureEncoder, boolean_label: bool, expand: bool) -
 
 @inline
 def category_cells(plan: Expansion, state: Array) -> int:
-    return allocated(state, _SEEN + plan.texts) + table_growth(
-        state, _TABLE, _BIT_COUNTS + plan.bits, plan.texts
-    )
+    return allocated(state, _SEEN + plan.texts) + table_growth(state, _TABLE, _BIT_COUNTS + plan.bits, plan.texts)
 
 
 @kernel
@@ -71,9 +69,7 @@ def expand_categories(plan: Expansion, state: Array, features: Array) -> None:
     for text in range(plan.texts):
         value = features[plan.plain + text]
         missing = value != value
-        record = (
-            0 if missing else find_record(state, _TABLE, _BIT_COUNTS + plan.bits, mixed(int(value), text))
-        )
+        record = 0 if missing else find_record(state, _TABLE, _BIT_COUNTS + plan.bits, mixed(int(value), text))
         for bit in range(plan.bits):
             lift = np.nan if missing else 0.0
             if record:

@@ -15,9 +15,7 @@ NO_REASON = -1
 
 
 class Classifier:
-    def __init__(
-        self, parameters: ClassifierParameters, encoder: FeatureEncoder, boolean_label: bool
-    ) -> None:
+    def __init__(self, parameters: ClassifierParameters, encoder: FeatureEncoder, boolean_label: bool) -> None:
         expansion, shape = plan_expansion(encoder, boolean_label, expand=not parameters.takes_categories)
         self._model = parameters.model(shape)
         self._setup = Setup(
@@ -31,9 +29,7 @@ class Classifier:
         )
         self._blocks = {name: Blocks() for name in Stores._fields}
 
-    def run(
-        self, features: Array, events: Events, keys: int, probabilities: int = 0, reasons: int = 0
-    ) -> Verdicts:
+    def run(self, features: Array, events: Events, keys: int, probabilities: int = 0, reasons: int = 0) -> Verdicts:
         """Runs the events, whose slots are below `keys`.
 
         Verdicts hold the probability of each label code below `probabilities`, and up to `reasons` features.

@@ -22,9 +22,7 @@ class Evaluation:
         if not judged:
             return {}
         names = "accuracy", "majority_accuracy", "repeat_last_accuracy"
-        return {name: count / judged for name, count in zip(names, right, strict=True)} | {
-            "judged_rows": judged
-        }
+        return {name: count / judged for name, count in zip(names, right, strict=True)} | {"judged_rows": judged}
 
     def snapshot(self) -> State:
         return {"counts": self._counts.copy()}

@@ -9,7 +9,7 @@ from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.classify.learner import Example
 from stream_dm.models.classify.scores import tempered
-from stream_dm.models.moments import NO_SPREAD, moments_at
+from stream_dm.models.moments import NO_SPREAD, moment_cells
 
 NEXT, LABEL, WEIGHT, MOMENTS = range(4)
 
@@ -32,21 +32,22 @@ def link_record(state: Array, head: int, record: int, label: int) -> None:
 
 
 @inline
-def _precision(weight: float, variance: float, overall: float) -> float:
-    return (weight + _PRIOR_WEIGHT) / (weight * variance + _PRIOR_WEIGHT * overall)
+def _gap_and_precision(state: Array, record: int, example: Example, j: int) -> tuple[float, float]:
+    count, mean, variance = moment_cells(record + MOMENTS + j, len(example.x))
+    weight = state[count]
+    gap = example.x[j] - (state[mean] if weight > 0 else example.means[j])
+    return gap, (weight + _PRIOR_WEIGHT) / (weight * state[variance] + _PRIOR_WEIGHT * example.variances[j])
 
 
 @inline
 def log_joint(state: Array, record: int, example: Example, measured: int) -> float:
     """The log of the class's weight times the density of the first `measured` features, less a constant."""
     x = example.x
-    weights, means, variances = moments_at(state, record + MOMENTS, len(x))
     # One logarithm serves many features, as long as their product stays in range.
     product, total = max(state[record + WEIGHT], 1e-20) ** 2, 0.0
     for j in range(measured):
         if x[j] == x[j] and example.variances[j] > NO_SPREAD:
-            precision = _precision(weights[j], variances[j], example.variances[j])
-            gap = x[j] - (means[j] if weights[j] > 0 else example.means[j])
+            gap, precision = _gap_and_precision(state, record, example, j)
             total -= gap * gap * precision
             product *= precision
             if not 1e-120 < product < 1e120:
@@ -57,9 +58,7 @@ def log_joint(state: Array, record: int, example: Example, measured: int) -> flo
 
 @inline
 def _log_density(state: Array, record: int, example: Example, j: int) -> float:
-    weights, means, variances = moments_at(state, record + MOMENTS, len(example.x))
-    precision = _precision(weights[j], variances[j], example.variances[j])
-    gap = example.x[j] - (means[j] if weights[j] > 0 else example.means[j])
+    gap, precision = _gap_and_precision(state, record, example, j)
     return 0.5 * (math.log(precision) - gap * gap * precision)
 
 

@@ -133,9 +133,7 @@ def run_events(
                 weight,
             )
             if plan.texts:
-                learn_categories(
-                    plan, categories.memory[span(categories, slot)], given, label, events.weights[event]
-                )
+                learn_categories(plan, categories.memory[span(categories, slot)], given, label, events.weights[event])
     return len(events.rows)
 
 

@@ -88,9 +88,7 @@ def _score(model: NaiveBayes, state: Array, example: Example, scores: Array) -> 
 
 
 @learn.of(NaiveBayes)
-def _learn(
-    model: NaiveBayes, state: Array, example: Example, scores: Array, label: int, weight: float
-) -> None:
+def _learn(model: NaiveBayes, state: Array, example: Example, scores: Array, label: int, weight: float) -> None:
     if model.keep < 1:
         _fade(model, state)
     record = record_of(state, _FIRST, label)
@@ -105,9 +103,7 @@ def _learn(
 
 
 @explain.of(NaiveBayes)
-def _explain(
-    model: NaiveBayes, state: Array, example: Example, chosen: int, rival: int, evidence: Array
-) -> None:
+def _explain(model: NaiveBayes, state: Array, example: Example, chosen: int, rival: int, evidence: Array) -> None:
     ours, theirs = record_of(state, _FIRST, chosen), record_of(state, _FIRST, rival)
     add_evidence(state, ours, theirs, example, model.measured, 1.0, evidence)
     for j in range(model.measured, model.width):
@@ -136,9 +132,7 @@ def _count(model: NaiveBayes, state: Array, at: int, now: int) -> float:
     """Counts fade when they are read, since there may be very many."""
     if at == 0:
         return 0.0
-    return float(
-        state[at + USES] * (model.keep ** (now - state[at + _COUNTED_AT]) if model.keep < 1 else 1.0)
-    )
+    return float(state[at + USES] * (model.keep ** (now - state[at + _COUNTED_AT]) if model.keep < 1 else 1.0))
 
 
 @kernel

@@ -47,9 +47,7 @@ class ClassifierModel(KeyedModel):
         rows = batch.rows
         labels = self.labels.encode(rows.column(self.source.label))
         weights = self.labels.weights(labels) * self.learnable(rows)
-        events = Events(
-            np.arange(len(batch)), self.slots(rows), np.ones(len(batch), np.bool_), labels, weights
-        )
+        events = Events(np.arange(len(batch)), self.slots(rows), np.ones(len(batch), np.bool_), labels, weights)
         verdicts = self.run(self.encoder.encode(rows), events)
         self.evaluation.judge(labels, verdicts.predictions, verdicts.majorities, verdicts.previous)
         return self.verdict_columns(verdicts)
@@ -73,6 +71,4 @@ class ClassifierModel(KeyedModel):
         given = verdicts.reasons != NO_REASON
         offsets = np.concatenate([[0], given.cumsum()[_REASONS - 1 :: _REASONS]]).astype(np.int32)
         names = self._names.take(verdicts.reasons[given])
-        return pa.ListArray.from_arrays(
-            offsets, names, _NAMES, mask=pa.array(verdicts.predictions == NO_LABEL)
-        )
+        return pa.ListArray.from_arrays(offsets, names, _NAMES, mask=pa.array(verdicts.predictions == NO_LABEL))
