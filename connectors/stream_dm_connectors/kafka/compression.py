@@ -27,7 +27,7 @@ _JAVA_SNAPPY_MAGIC, _JAVA_SNAPPY_HEADER_BYTES = b"\x82SNAPPY\x00", 16
 
 
 def compress(name: Compression, records: bytes) -> bytes:
-    compressed: bytes = _COMPRESSORS[name](records)  # type: ignore[operator]
+    compressed: bytes = _COMPRESSORS[name](records)
     return compressed
 
 
@@ -55,7 +55,7 @@ def _decompress_snappy(payloads: memoryview, bounds: Array, limit: int) -> Array
             length = cramjam.snappy.decompress_raw_len(block)
             if size + length > limit:
                 return None
-            size += cramjam.snappy.decompress_raw_into(block, contents[size : size + length])
+            size += cramjam.snappy.decompress_raw_into(block, contents.data[size : size + length])
     return contents[:size]
 
 

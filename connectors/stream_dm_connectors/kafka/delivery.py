@@ -101,8 +101,10 @@ class ExactlyOnce:
         self._in_doubt = True
         try:
             await self._transactions.begin(unsent)
-            sending = [self._producer.send(messages, unsent)] if messages else []
-            await self._client.gather([self._transactions.write_marker(Marker(step, self._owner)), *sending])
+            if messages:
+                await self._producer.send(messages, unsent)
+            # After the rows, as a broker that has two requests of a transaction to verify fails one.
+            await self._transactions.write_marker(Marker(step, self._owner))
         except StreamDmError:
             # The run stops here. Left open, the transaction would hold up every reader until it timed out.
             with contextlib.suppress(Unavailable, StreamDmError):

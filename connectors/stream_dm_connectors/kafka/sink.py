@@ -34,8 +34,7 @@ class KafkaSink(Sink):
         from stream_dm_connectors.kafka.client import Client
         from stream_dm_connectors.kafka.delivery import AtLeastOnce, ExactlyOnce
 
-        self.close()
-        self._client = client = Client(self._endpoint)
+        self._client = client = self._client or Client(self._endpoint)
         self._run = client.run
         if self._options.delivery == "exactly_once":
             self._delivery = ExactlyOnce(client, self._options.compression, self._encode, resume)

@@ -21,7 +21,7 @@ _REREAD_SECONDS = 10.0
 
 
 class KafkaSource(Source):
-    live = True
+    live = remote = True
 
     def __init__(self, url: str, options: SourceOptions) -> None:
         self._endpoint = parse_endpoint(url, options.kafka)
