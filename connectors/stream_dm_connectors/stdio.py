@@ -65,9 +65,9 @@ class StdinSource(Source):
         return self._reader.read(max_rows, 0) if self._begun else None
 
     @staticmethod
-    def _fetch(size: int) -> bytes | None:
+    def _fetch(room: memoryview) -> int | None:
         try:
-            return os.read(_STDIN, size) if _has_input(0) else None
+            return os.readv(_STDIN, [room]) if _has_input(0) else None
         except OSError as failure:
             raise StreamDmError(f"Cannot read standard input: {failure.strerror}.") from None
 

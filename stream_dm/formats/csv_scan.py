@@ -13,7 +13,6 @@ from stream_dm.formats.tokens import (
     NEWLINE,
     NULL,
     QUOTE,
-    QUOTED,
     RETURN,
     SPACE,
     Tokens,
@@ -58,7 +57,7 @@ def skip_padding(data: Array, position: int, end: int, delimiter: int) -> int:
 @inline
 def closing_quote(data: Array, position: int, end: int) -> tuple[int, int]:
     """Where the quote at `position` closes (`end` if it does not), and the kind of its token."""
-    kind = QUOTED
+    kind = CELL
     position += 1
     while position < end:
         if byte(data, position) == QUOTE:

@@ -182,6 +182,8 @@ class Decoder:
             return column.cast(kind), {}
         if types.is_binary(own) or types.is_large_binary(own):
             tokens = tokens_of(column.cast(pa.binary()), STRING)
+        elif types.is_string(kind):
+            return as_text(column), {}
         else:
             is_text = types.is_string(own) or types.is_large_string(own) or types.is_string_view(own)
             tokens = tokens_of(as_text(column), STRING if is_text else BARE)

@@ -37,7 +37,7 @@ def encode(rows: pa.RecordBatch, format: str, delimiter: str | None = None, end:
 
 
 def encode_lines(rows: pa.RecordBatch, format: str, delimiter: str | None = None) -> memoryview:
-    return memoryview(_bytes_of(encode(rows, format, delimiter, "\n")))
+    return _bytes_of(encode(rows, format, delimiter, "\n")).data
 
 
 def header_line(schema: pa.Schema, format: str, delimiter: str | None = None) -> bytes:
@@ -182,8 +182,8 @@ def _cells(column: pa.Array, delimiter: str) -> pa.Array:
     if not is_plain and (formula := pc.match_substring_regex(text, _FORMULA)).true_count:
         formula = pc.and_not(formula, pc.match_substring_regex(text, _PLAIN_NUMBER))
         text = pc.if_else(formula, _joined("'", text), text)
-    # A spreadsheet may split at a delimiter other than ours, and empty text must differ from NULL.
-    needs_quotes = pc.match_substring_regex(text, rf'[",;\t\r\n\x{ord(delimiter):02x}]|^$')
+    # A spreadsheet may split at a delimiter other than ours.
+    needs_quotes = pc.match_substring_regex(text, rf'[",;\t\r\n\x{ord(delimiter):02x}]')
     if not needs_quotes.true_count:
         return text
     return pc.if_else(needs_quotes, _joined('"', pc.replace_substring(text, '"', '""'), '"'), text)

@@ -4,6 +4,8 @@ Each function fills `starts`, `ends` and `lines` (counted from 0) with as many w
 their count and the bytes and lines that it passed. `final` says that nothing follows `data`.
 """
 
+import numpy as np
+
 from stream_dm.columns import Array
 from stream_dm.formats.csv_scan import closing_quote, ends_line, skip_padding
 from stream_dm.formats.tokens import (
@@ -38,7 +40,7 @@ def cut_lines(
         ends[count] = len(data)
         count += 1
     starts[0], starts[1:count] = 0, ends[: max(0, count - 1)]
-    lines[:count] = range(count)
+    lines[:count] = np.arange(count)
     return count, int(ends[count - 1]) if count else 0, passed
 
 

@@ -21,6 +21,7 @@ from stream_dm.formats.tokens import NEWLINE, readable
 log = logging.getLogger("stream_dm")
 
 MAX_READ_BYTES = 8 * 2**20
+_PIECE_BYTES = 2**20
 _HEAD_BYTES = 2**14
 _HEAD_LINES = 30
 _LONGEST_HEAD = 2**20
@@ -43,9 +44,11 @@ class Place(NamedTuple):
 
 
 class RecordReader:
-    """`fetch(n)` gives up to n more bytes: none at the end, and None if there are none for now."""
+    """`fetch` reads into a buffer and returns the count of bytes: 0 at the end, None if there are none for now."""
 
-    def __init__(self, name: str, fetch: Callable[[int], bytes | None], format: str, options: TextFileOptions) -> None:
+    def __init__(
+        self, name: str, fetch: Callable[[memoryview], int | None], format: str, options: TextFileOptions
+    ) -> None:
         self.place = Place()
         self._name, self._fetch, self._format, self._options = name, fetch, format, options
         self._buffer = memoryview(b"")
@@ -84,8 +87,10 @@ class RecordReader:
         skipped: list[bytes] = []
         if is_table:
             lines = body.splitlines(keepends=True)
-            if lines and not self._exhausted and not body.endswith(b"\n") and (more_may_come or len(lines) > 1):
-                lines.pop()
+            whole = head_bytes or self._exhausted or body.endswith(b"\n")
+            if lines and not whole and (more_may_come or len(lines) > 1):
+                cut_off = len(lines.pop())
+                head, body = head[:-cut_off], body[:-cut_off]
             if more_may_come and not b"".join(lines[max(0, (self._options.header or 0) - 1) :]).strip():
                 return False
             self._layout, count = find_layout(self._name, lines, self._options, tabs=self._format == "tsv")
@@ -135,7 +140,9 @@ class RecordReader:
     def _cut(self, data: Array, final: bool, *found: Array) -> tuple[int, int, int]:
         if self._layout:
             return framing.cut_csv(data, ord(self._layout.delimiter), final, *found)
-        newlines = np.flatnonzero(data == NEWLINE)
+        # In pieces, so that the mask stays in the processor's cache.
+        pieces = range(0, len(data), _PIECE_BYTES)
+        newlines = np.concatenate([np.flatnonzero(data[at : at + _PIECE_BYTES] == NEWLINE) + at for at in pieces])
         if self._format == "json":
             return framing.cut_json(data, newlines, self._in_array, final, *found)
         return framing.cut_lines(data, newlines, final, *found)
@@ -165,14 +172,17 @@ class RecordReader:
         return pa.record_batch(columns)
 
     def _fill(self, size: int) -> memoryview:
-        parts: list[bytes | memoryview] = [self._buffer]
         held = len(self._buffer)
-        while held < size and not self._exhausted and (more := self._fetch(size - held)) is not None:
-            parts.append(more)
-            held += len(more)
-            self._exhausted = not more
-        if held > len(self._buffer):
-            self._buffer = memoryview(b"".join(parts))
+        if held < size and not self._exhausted:
+            # Arrow's pool reuses its pages, so a large read costs no page faults.
+            room = memoryview(pa.allocate_buffer(size)).cast("B")
+            while held < size and not self._exhausted and (count := self._fetch(room[held:])) is not None:
+                held += count
+                self._exhausted = not count
+            if held > len(self._buffer):
+                room[: len(self._buffer)] = self._buffer
+                # Records keep their buffer alive, so a few must not hold a large one.
+                self._buffer = room[:held] if 2 * held > size else memoryview(bytes(room[:held]))
         return self._buffer[:size]
 
     def _advance(self, size: int, lines: int) -> None:

@@ -14,9 +14,8 @@ NULL = 1
 BARE = 2  # a JSON value that is not a string
 STRING = 3
 CELL = 4  # a CSV cell, which may spell a missing value
-QUOTED = 5  # the same in quotes, so that empty text is not NULL
-ESCAPED = 6  # a JSON string with backslashes
-DOUBLED = 7  # a quoted CSV cell with doubled quotes
+ESCAPED = 5  # a JSON string with backslashes
+DOUBLED = 6  # a CSV cell with doubled quotes
 
 # What scanners and converters say of a row or value. Each module numbers its own faults from FAULT up.
 GOOD = 0
@@ -144,7 +143,7 @@ def trimmed(tokens: Tokens, row: int) -> tuple[int, int]:
     start, end = span(tokens, row)
     start = skip_spaces(tokens.data, start, end)
     end = trim_end(tokens.data, start, end)
-    if kind >= CELL and not is_digit(peek(tokens.data, start, end)):
+    if kind == CELL and not is_digit(peek(tokens.data, start, end)):
         spelling = folded(tokens.data, start, end)
         for missing in _MISSING:
             if spelling == missing:

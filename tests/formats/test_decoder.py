@@ -79,7 +79,7 @@ def test_limits():
 def test_csv_messages_follow_the_declared_order():
     decoder = Decoder("s", pa.schema({"c": pa.string()}), ["a", "b", "c"], FormatOptions(format="csv"), None)
     results = outcomes(decoder, records_of(['1,2,"x,""y"""\r\n', "1,2,", '1,2,""', "1,2", "1,2,3,4", '1,2,"x', ",,"]))
-    assert results[:3] == [{"c": 'x,"y"'}, {"c": None}, {"c": ""}]
+    assert results[:3] == [{"c": 'x,"y"'}, {"c": None}, {"c": None}]
     assert [text.split(".")[0].split(" has ")[1] for text in results[3:6]] == [
         "fewer fields than the 3 declared",
         "more fields than the 3 declared",

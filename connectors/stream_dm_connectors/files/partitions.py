@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,14 +44,14 @@ class _Reopening(io.RawIOBase):
     def tell(self) -> int:
         return self._at
 
-    def read(self, size: int | None = -1) -> bytes:
-        size = min(size or 0, self._found.st_size - self._at)
-        with open(self._path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), size, self._at)
-            if len(data) < size or not os.path.samestat(os.fstat(file.fileno()), self._found):
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer)[: self._found.st_size - self._at]
+        with open(self._path, "rb") as file:
+            file.seek(self._at)
+            if file.readinto(room) < len(room) or not os.path.samestat(os.fstat(file.fileno()), self._found):
                 raise _changed(self._path)
-        self._at += size
-        return data
+        self._at += len(room)
+        return len(room)
 
 
 class Partition(ABC):
@@ -158,7 +159,7 @@ class TextPartition(Partition):
         if self._open is None:
             raw = _Reopening(self.path, self._found)
             file = gzip.GzipFile(fileobj=raw, mode="rb") if is_gzip(self.path) else raw
-            reader = RecordReader(self.path, file.read, self._format, self._options)
+            reader = RecordReader(self.path, file.readinto, self._format, self._options)
             saved = Place(*self.position.get("at", ()))
             reader.begin(saved.head or (until.head if until else None))
             if saved.head:
