@@ -28,6 +28,12 @@ class Ending(enum.IntEnum):
     FINISH = 3  # there will be no other step
 
 
+class _Reach(enum.IntEnum):
+    UNKNOWN = -1
+    OUT = 0
+    IN = 1
+
+
 class Clock:
     def __init__(self, inlets: Sequence[Inlet]) -> None:
         self.inlets = inlets
@@ -36,7 +42,9 @@ class Clock:
         """Whether the last step left rows that were due, to keep its size in bounds."""
         self._delay = max(inlet.stream.delay for inlet in inlets)
         self._silent = False
-        self._last_row_wall = BEGINNING
+        self._reach = _Reach.UNKNOWN
+        self._quiet_since = BEGINNING
+        """The wall clock at the last row, or when the sources last came into reach or went out of it."""
 
     def step(self, arrivals: Mapping[str, Arrival], ending: Ending, dead: DeadLetters) -> dict[str, Batch]:
         for inlet in self.inlets:
@@ -59,22 +67,29 @@ class Clock:
         lowest = max(self.time, self._lowest_watermark()) if self.crowded() else END
         return {inlet.stream.name: inlet.watermarks.ahead_of(lowest) for inlet in self.inlets}
 
+    def forget_sources(self) -> None:
+        """What an earlier process knew of them no longer holds, and the time since was no silence."""
+        self._reach = _Reach.UNKNOWN
+        for inlet in self.inlets:
+            inlet.watermarks.forget_statuses()
+
     def snapshot(self) -> State:
-        return {"clock": np.array([self.time, self._last_row_wall, self._silent], np.int64)}
+        return {"clock": np.array([self.time, self._quiet_since, self._silent, self._reach], np.int64)}
 
     def restore(self, state: State) -> None:
         """Called for each stream, since an edit may have joined streams that had a clock each."""
-        time, last_row_wall, silent = state["clock"].tolist()
-        self.time, self._last_row_wall = max(self.time, time), max(self._last_row_wall, last_row_wall)
-        self._silent = bool(silent)
+        time, self._quiet_since, silent, reach = state["clock"].tolist()
+        self.time, self._silent, self._reach = max(self.time, time), bool(silent), _Reach(reach)
 
     def _take_in(self, inlet: Inlet, arrival: Arrival, dead: DeadLetters) -> None:
-        if any(part.rows.num_rows for part in arrival.parts):
-            self._last_row_wall = max(self._last_row_wall, arrival.wall)
-            if self._silent:
-                for other in self.inlets:
-                    other.watermarks.wake_all(arrival.wall)
+        has_rows = any(part.rows.num_rows for part in arrival.parts)
+        if has_rows and self._silent:
+            for other in self.inlets:
+                other.watermarks.wake_all(arrival.wall)
         inlet.take_in(arrival, self.time, dead)
+        reach = _Reach(all(other.watermarks.reachable() for other in self.inlets))
+        if has_rows or reach != self._reach:
+            self._quiet_since, self._reach = arrival.wall, reach
 
     def _lowest_watermark(self) -> int:
         return min(inlet.watermarks.lowest() for inlet in self.inlets)
@@ -102,16 +117,15 @@ class Clock:
         target = max(self.time, target)
         before = self._within_budget(target + inclusive)
         self.behind = before < target + inclusive
-        self.time = now = alarm = min(target, before)
+        self.time = min(target, before)
         if self.behind or credible == BEGINNING:
-            pass
-        elif not going:
-            now = _AFTER_EVERYTHING if ending == Ending.CLOSE else now
-        elif self._silent or not all(mark.reachable() for mark in going):
-            quiet = max(mark.wall for mark in going) - self._last_row_wall
-            alarm = max(self.time, credible + quiet - self._delay)
-            now = alarm if self._silent else now
-        return before, Times(self.time, now, alarm)
+            return before, Times(self.time, self.time, self.time)
+        if not going:
+            return before, Times(self.time, _AFTER_EVERYTHING if ending == Ending.CLOSE else self.time, self.time)
+        gone_by = max(mark.wall for mark in going) - self._quiet_since - self._delay
+        now = max(self.time, credible + gone_by) if self._silent else self.time
+        out_of_reach = self._reach == _Reach.OUT and self.time > BEGINNING
+        return before, Times(self.time, now, max(now, self.time + gone_by) if out_of_reach else now)
 
     def _within_budget(self, before: int) -> int:
         def count(place: int) -> int:

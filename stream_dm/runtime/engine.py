@@ -55,8 +55,8 @@ class Engine:
         started = time.perf_counter()
         self.step_number += 1
         if step.first:
-            for inlet in self.inlets.values():
-                inlet.watermarks.forget_statuses()
+            for clock in self.clocks:
+                clock.forget_sources()
         if any(batch.num_rows for arrival in step.arrivals.values() for batch in arrival.fetch.records):
             self.finished = False
         dead = DeadLetters()

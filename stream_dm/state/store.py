@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from io import FileIO
 from pathlib import Path
 
@@ -55,9 +56,19 @@ def segment_name(first_step: int) -> str:
 
 
 def open_store(location: str) -> Store:
-    if "://" in location:
-        raise UsageError("State lives in a folder.")
-    return FolderStore(Path(location))
+    if "://" not in location:
+        return FolderStore(Path(location))
+    if not find_spec("obstore"):
+        raise UsageError("State under a URL needs the obstore package, which comes with the extra `cloud`.")
+    from stream_dm.state.object_store import ObjectStore
+
+    return ObjectStore(location)
+
+
+def in_use(location: str) -> StreamDmError:
+    return StreamDmError(
+        f"The state in {location} is in use by another engine. Stop it, or give this run a --state of its own."
+    )
 
 
 class FolderStore(Store):
@@ -74,10 +85,7 @@ class FolderStore(Store):
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise StreamDmError(
-                    f"The state in {self.location} is in use by another engine. Stop it, or give this run a "
-                    "--state of its own."
-                ) from None
+                raise in_use(self.location) from None
 
     def get(self, name: str) -> pa.Buffer | None:
         with (

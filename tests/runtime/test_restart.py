@@ -2,7 +2,9 @@
 
 import os
 import random
+import resource
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,35 +13,10 @@ from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.plan.physical import Overrides
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
-from tests.running import at, read_lines, run, write_lines
+from tests.running import at, cli, read_lines, run, write_lines
+from tests.runtime.payments import OUTPUTS, SQL, payments, written
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
-
-STREAM = """CREATE STREAM s (id BIGINT, card TEXT, amount DOUBLE, note TEXT, bad BOOLEAN, ts TIMESTAMP,
-  WATERMARK FOR ts AS ts - INTERVAL '5' SECOND) FROM 'in*.jsonl';"""
-SQL = (
-    STREAM
-    + """
-CREATE VIEW features AS SELECT *, sum(amount) OVER w AS spent, count(*) OVER w AS n FROM s
-WINDOW w AS (PARTITION BY card ORDER BY ts RANGE BETWEEN INTERVAL '2' MINUTE PRECEDING AND CURRENT ROW);
-CREATE MODEL m ON features USING naive_bayes() FEATURES (amount, spent) LABEL bad;
-CREATE SINK scores INTO 'scores.jsonl' AS SELECT id, spent, n, probability FROM m;
-CREATE SINK totals INTO 'totals.csv' AS
-SELECT window_start, card, sum(amount) AS total FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY 1, 2;
-CREATE ALERT high BY (card) INTO 'alerts.jsonl' WITH (resolve_after = '30s') AS
-SELECT card, amount FROM m WHERE amount > 90;
-"""
-)
-OUTPUTS = ("scores.jsonl", "totals.csv", "alerts.jsonl")
-
-
-def payments(first, last):
-    rng = random.Random(first)
-    for n in range(first, last):
-        amount = round(rng.uniform(1, 100), 2)
-        late = 200 if n % 97 == 50 else 0
-        row = {"id": n, "card": f"c{rng.randrange(7)}", "amount": amount, "note": f"n{n}", "bad": amount > 80}
-        yield "{oops" if n % 131 == 7 else row | {"ts": at(n + rng.randrange(3) - late)}
 
 
 @pytest.fixture
@@ -47,11 +24,6 @@ def unbroken():
     write_lines("in1.jsonl", payments(0, 600))
     run(SQL, dead_letters="dead.jsonl")
     return written()
-
-
-def written():
-    dead = sorted((letter["offset"], letter["reason"], letter["payload"]) for letter in read_lines("dead.jsonl"))
-    return [Path(name).read_text() for name in OUTPUTS], dead
 
 
 def resume(sql=SQL, **options):
@@ -112,7 +84,7 @@ def test_edits_that_compute_the_same_keep_all_state(unbroken):
 
 def test_an_edit_that_loses_state_needs_a_reset_of_just_that(unbroken):
     resume(stop_at=6)
-    edited = SQL.replace("naive_bayes()", "hoeffding_tree()")
+    edited = SQL.replace("FEATURES (amount, spent)", "FEATURES (amount)")
     with pytest.raises(UsageError, match=r"state of: m\. .* --reset m\b"):
         resume(edited)
     with pytest.raises(UsageError, match="Did you mean totals"):
@@ -187,3 +159,15 @@ def test_secrets_stay_out_of_the_state(monkeypatch):
     assert not any(secret in stored for secret in ("written", "from-the-environment", "on-the-command-line"))
     assert "${OTHER}" in stored
     assert "kept" in stored
+
+
+def test_a_full_disk_stops_the_run_with_its_state_whole(unbroken):
+    Path("query.sql").write_text(SQL)
+    arguments = ("run", "query.sql", "--state", "state", "--step-rows", 40, "--dead-letters", "dead.jsonl")
+    for room in (3000, 12_000, 30_000):
+        stopped = cli(*arguments, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room)))
+        assert stopped.returncode == 1
+        assert "File too large" in stopped.stderr
+        assert "Traceback" not in stopped.stderr
+    resume()
+    assert written() == unbroken

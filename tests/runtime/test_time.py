@@ -133,6 +133,17 @@ def test_alert_timers_run_while_the_source_is_out_of_reach_but_windows_wait():
     assert line.rows == []
 
 
+def test_the_time_that_the_engine_was_down_is_no_silence():
+    line = Timeline(PER_MINUTE, "CREATE ALERT a BY (k) WITH (resolve_after = '1m') AS SELECT 1 AS k FROM s")
+    line.read(0, [1, 2, 3])
+    line.engine.clocks[0].forget_sources()
+    line.read(0, (), UNREACHABLE, after=3600)
+    line.read(0, (), CAUGHT_UP)
+    line.wait(5)
+    assert [row["alert_status"] for row in line.out["a"]] == ["firing"]
+    assert line.rows == []
+
+
 def by_the_rules(partitions, delay):
     """(place, partition, offset, late) for each row, straight from the definition."""
     placed = []

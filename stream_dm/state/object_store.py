@@ -1,0 +1,135 @@
+"""State under an object-store URL. With no locks there, ownership is a lease and every write is conditional."""
+
+import json
+import mmap
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import obstore
+import pyarrow as pa
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.store import from_url
+
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.state.store import Store, in_use, segment_name
+
+LEASE_SECONDS = 6.0
+
+_LEASE = "lease"
+_RELEASED = b"{}"
+_MAPPED_FROM = 1 << 20
+
+
+class ObjectStore(Store):
+    def __init__(self, url: str) -> None:
+        if "@" in url.partition("://")[2].partition("/")[0] and not url.startswith("abfs"):
+            raise UsageError("Give the object store's credentials in the environment, not in its URL.")
+        self.location = url
+        with self._explaining("open"):
+            self._store = from_url(url)
+        self._versions: dict[str, Any] = {}
+        self._owner = uuid.uuid4().hex
+        self._renewed_at: float | None = None
+        self._renewing = threading.Lock()
+        self._closed = threading.Event()
+
+    def own(self) -> None:
+        lease = self.get(_LEASE)
+        lapses = time.monotonic() + LEASE_SECONDS
+        while lease is not None and lease != _RELEASED and time.monotonic() < lapses:
+            time.sleep(LEASE_SECONDS / 12)
+            if (lease := self._if_unchanged(lease)) is None:
+                raise in_use(self.location)
+        self._renew_lease()
+        threading.Thread(target=self._keep_lease, name="lease", daemon=True).start()
+
+    def get(self, name: str) -> pa.Buffer | None:
+        with self._explaining("read"), suppress(FileNotFoundError):
+            found = obstore.get(self._store, name)
+            self._versions[name] = _version(found.meta)
+            if found.meta["size"] < _MAPPED_FROM:
+                return pa.py_buffer(bytes(found.bytes()))
+            with tempfile.TemporaryFile() as file:
+                file.writelines(found.stream())
+                file.flush()
+                return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return None
+
+    def put(self, name: str, pieces: Sequence[memoryview]) -> None:
+        self._check_lease()
+        if name not in self._versions:
+            self.get(name)
+        self._replace(name, b"".join(pieces))
+
+    def names(self, folder: str) -> list[str]:
+        with self._explaining("read"):
+            return sorted(found["path"] for found in obstore.list(self._store, folder).collect())
+
+    def delete(self, name: str) -> None:
+        self._check_lease()
+        self._versions.pop(name, None)
+        with self._explaining("write"), suppress(FileNotFoundError):
+            obstore.delete(self._store, name)
+
+    def append(self, first_step: int, pieces: Sequence[memoryview]) -> None:
+        self._check_lease()
+        self._replace(segment_name(first_step), b"".join(pieces))
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._renewing, suppress(StreamDmError):
+            if self._renewed_at is not None:
+                self._replace(_LEASE, _RELEASED)
+
+    def _if_unchanged(self, lease: pa.Buffer) -> pa.Buffer | None:
+        """The lease as it is now, unless its owner has renewed it."""
+        current = self.get(_LEASE)
+        return current if current in (lease, _RELEASED) else None
+
+    def _replace(self, name: str, data: bytes) -> None:
+        """Writes over the version last seen, or where there was none."""
+        with self._explaining("write"):
+            try:
+                written = obstore.put(self._store, name, data, mode=self._versions.get(name, "create"))
+                self._versions[name] = _version(written)
+            except (AlreadyExistsError, PreconditionError):
+                # A write that was retried after it had in fact landed conflicts with itself.
+                expected = self._versions.get(name)
+                if self.get(name) != data:
+                    self._versions[name] = expected or "create"
+                    raise in_use(self.location) from None
+
+    def _check_lease(self) -> None:
+        """After a pause the lease may be another's, and the journal may have moved past our step numbers."""
+        if self._renewed_at is None or time.monotonic() - self._renewed_at > LEASE_SECONDS / 2:
+            self._renew_lease()
+
+    def _renew_lease(self) -> None:
+        with self._renewing:
+            started = time.monotonic()
+            if not self._closed.is_set():
+                self._replace(_LEASE, json.dumps({"owner": self._owner, "renewed": time.time()}).encode())
+                self._renewed_at = started
+
+    def _keep_lease(self) -> None:
+        while not self._closed.wait(LEASE_SECONDS / 3):
+            # The next write renews the lease itself if this fails, and reports why.
+            with suppress(StreamDmError):
+                self._renew_lease()
+
+    @contextmanager
+    def _explaining(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise StreamDmError(f"Cannot {verb} the state in {self.location}: {reason}") from None
+
+
+def _version(described: Mapping[str, object]) -> dict[str, object]:
+    return {key: described[key] for key in ("e_tag", "version") if described[key]}
