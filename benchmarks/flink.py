@@ -57,9 +57,7 @@ class FlinkRun:
     """Each job from its start to its end, with the peak memory of the process."""
 
 
-def run_flink(
-    jobs: Sequence[Sequence[str]], parallelism: int, settings: Mapping[str, str] | None = None
-) -> FlinkRun:
+def run_flink(jobs: Sequence[Sequence[str]], parallelism: int, settings: Mapping[str, str] | None = None) -> FlinkRun:
     """Runs jobs in order, so that earlier ones warm the JVM. A job is statements that end in an INSERT."""
     chosen = {**_SETTINGS, "parallelism.default": str(parallelism), **(settings or {})}
     texts = ["\n".join(f"{name}={value}" for name, value in chosen.items()), *map("\0".join, jobs)]

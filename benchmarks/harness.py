@@ -99,9 +99,7 @@ def run(command: Sequence[str | Path], cwd: Path | None = None, env: Mapping[str
     """A command's standard output. `env` adds to the environment. A failure ends the benchmark."""
     done = subprocess.run(command, cwd=cwd, env={**os.environ, **(env or {})}, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(
-            f"A command failed with status {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-6000:]}"
-        )
+        sys.exit(f"A command failed with status {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-6000:]}")
     return done.stdout
 
 

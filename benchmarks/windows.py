@@ -46,9 +46,7 @@ WORKS = {
         cards=2_000,
         goal=3,
         ours=_TUMBLE.format(start="window_start", source="TUMBLE(events, ts, INTERVAL '1' MINUTE)"),
-        flink=_TUMBLE.format(
-            start="window_start", source="TUMBLE(TABLE events, DESCRIPTOR(ts), INTERVAL '1' MINUTE)"
-        ),
+        flink=_TUMBLE.format(start="window_start", source="TUMBLE(TABLE events, DESCRIPTOR(ts), INTERVAL '1' MINUTE)"),
         columns="started TIMESTAMP(3), card STRING, n BIGINT, total DOUBLE",
         key="started, card",
     ),
@@ -109,25 +107,22 @@ def check_same(work: Work, ours: Path, theirs: Path) -> None:
             FROM ours JOIN theirs USING ({work.key}, n) WHERE abs(ours.total - theirs.total) < 1e-6
         """).fetchall()[0]
     if not 0 < agreeing == our_rows == their_rows:
-        sys.exit(
-            f"{work.title}: {our_rows:,} rows of ours and {their_rows:,} of Flink's; {agreeing:,} agree."
-        )
+        sys.exit(f"{work.title}: {our_rows:,} rows of ours and {their_rows:,} of Flink's; {agreeing:,} agree.")
 
 
 def compare(work: Work, rows: int, folder: Path) -> Ratio:
     few = write_events(folder / "few", FEW_ROWS, work.cards)
     warm_up = write_events(folder / "warm-up", min(rows, WARM_UP_ROWS), work.cards)
     # Flink gives a file to one reader, so it gets the same rows in as many files as it has readers.
-    events = {
-        count: write_events(folder / f"events-{count}", rows, work.cards, count) for count in PARALLELISMS
-    }
+    events = {count: write_events(folder / f"events-{count}", rows, work.cards, count) for count in PARALLELISMS}
 
     run_ours(work, warm_up, folder / "ours-compiling")
-    start = run_ours(work, few, folder / "ours-few")
+    # The quickest start-up leaves the most time counted against us.
+    start = min((run_ours(work, few, folder / f"ours-few-{n}") for n in range(3)), key=lambda cost: cost.wall)
     whole = run_ours(work, events[1], folder / "ours")
     ours = Cost(whole.wall - start.wall, whole.cpu - start.cpu, whole.peak_bytes)
-    if ours.wall <= 0:
-        sys.exit(f"{rows:,} rows take no longer than start-up. Ask for more with --rows.")
+    if ours.wall < start.wall / 4:
+        sys.exit(f"The time of {rows:,} rows is lost in that of start-up. Ask for more with --rows.")
     measured = [("stream-dm", start, ours)]
 
     start = run_flink([flink_job(work, few, folder / "flink-few")], parallelism=1).process

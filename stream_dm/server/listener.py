@@ -44,9 +44,7 @@ def _bind(listen: str) -> socket.socket:
         return socket.create_server((host, int(address["port"])), family=family)
     except OSError as failure:
         reason = os.strerror(failure.errno) if failure.errno and failure.errno > 0 else "Unknown host"
-        raise StreamDmError(
-            f"Cannot listen on {listen}: {reason}. Choose another address with --listen."
-        ) from None
+        raise StreamDmError(f"Cannot listen on {listen}: {reason}. Choose another address with --listen.") from None
 
 
 class _ServerThread(threading.Thread):

@@ -65,9 +65,7 @@ class _EngineSeries(Collector):
         yield _family("ready", "1 while /readyz says so.", [], [((), not monitor.not_ready())])
         bounds = [*map(str, STEP_BUCKETS), "+Inf"]
         buckets = list(zip(bounds, accumulate(monitor.steps_by_duration), strict=True))
-        yield HistogramMetricFamily(
-            f"{ENGINE_PREFIX}step_seconds", "Time per step.", buckets, monitor.step_seconds
-        )
+        yield HistogramMetricFamily(f"{ENGINE_PREFIX}step_seconds", "Time per step.", buckets, monitor.step_seconds)
         yield from ProcessCollector(namespace=ENGINE_PREFIX.rstrip("_"), registry=None).collect()
 
     def _streams(self) -> Iterator[Family]:
@@ -98,9 +96,7 @@ def _of_counters(
     series: Iterable[tuple[str, str, str]], labels: Sequence[str], counters: Mapping[Any, object]
 ) -> Iterator[Family]:
     for name, attribute, description in series:
-        yield _family(
-            name, description, labels, [(key, getattr(c, attribute)) for key, c in counters.items()]
-        )
+        yield _family(name, description, labels, [(key, getattr(c, attribute)) for key, c in counters.items()])
 
 
 def _family(name: str, description: str, labels: Sequence[str], values: _Values) -> Family:

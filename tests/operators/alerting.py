@@ -41,9 +41,7 @@ def random_readings(seed, count, sensors):
     random = np.random.default_rng(seed)
     places = np.cumsum(random.choice([0, 0, 0, 1, 2, 40], count, p=[0.3, 0.3, 0.1, 0.15, 0.13, 0.02]))
     names = [f"s{n}" if n else None for n in random.integers(0, sensors, count)]
-    rows = list(
-        zip(places.tolist(), names, random.integers(0, 10, count).astype(float).tolist(), strict=True)
-    )
+    rows = list(zip(places.tolist(), names, random.integers(0, 10, count).astype(float).tolist(), strict=True))
     middle = count // 2
     return rows[:middle] + [(rows[middle][0], f"once{n}", 1.0) for n in range(1500)] + rows[middle:]
 

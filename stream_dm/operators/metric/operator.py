@@ -165,10 +165,6 @@ def _check_names(schema: pa.Schema, name: str, labels: Sequence[str], options: M
         if label == "le" and options.type == "histogram":
             raise UsageError("A histogram has the label le for its buckets. Rename the column with AS.")
         if label.lower() == "value" or labels.count(label) > 1:
-            raise UsageError(
-                f"Metric {name} uses {label} twice. BY lists each label once, and not the value."
-            )
+            raise UsageError(f"Metric {name} uses {label} twice. BY lists each label once, and not the value.")
         if pa.types.is_nested(kind) or pa.types.is_interval(kind) or pa.types.is_binary(kind):
-            raise UsageError(
-                f"The label {label} must be text, a number, a boolean or a time. CAST it to TEXT."
-            )
+            raise UsageError(f"The label {label} must be text, a number, a boolean or a time. CAST it to TEXT.")
