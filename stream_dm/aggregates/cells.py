@@ -92,9 +92,7 @@ class CellAggregate(Aggregate):
         steps = np.ascontiguousarray(program, np.int32).reshape(-1)
         steps.setflags(write=False)
         sizes = np.empty(len(program), np.int64)
-        results, words = _run(
-            self._recipe.kind, self._layout, heap.words, steps, sizes, *buffers_of(prepared)
-        )
+        results, words = _run(self._recipe.kind, self._layout, heap.words, steps, sizes, *buffers_of(prepared))
         return self._recipe.result.decode(heap.take_output(words), sizes[:results])
 
     def compact(self, kept: Array) -> None:

@@ -1,13 +1,12 @@
 """count, count_if, bool_and and bool_or."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from stream_dm.aggregates.cells import Recipe, add, emit, merge, remove
-from stream_dm.aggregates.inputs import Encoded, encode_presence, encode_value
-from stream_dm.aggregates.request import Request, is_number
+from stream_dm.aggregates.inputs import encode_presence, encode_value
+from stream_dm.aggregates.request import Request
 from stream_dm.aggregates.results import BIGINT, one_value
 from stream_dm.columns import Array
 
@@ -52,17 +51,10 @@ class TruthCount(NamedTuple):
 
 def truths(question: int, request: Request) -> Recipe:
     type = request.types[0]
-    if not (pa.types.is_boolean(type) or (question == HOW_MANY and is_number(type))):
+    if not pa.types.is_boolean(type):
         raise request.wrong_type("a BOOLEAN", type)
     result = BIGINT if question == HOW_MANY else one_value(pa.bool_())
-    return Recipe(TruthCount(question), 2, _encode_truth, result, small=True)
-
-
-def _encode_truth(arguments: Sequence[pa.Array], keep: Array) -> Encoded:
-    column = arguments[0]
-    if pa.types.is_decimal(column.type):
-        column = column.cast(pa.float64())
-    return encode_value([column.cast(pa.bool_())], keep)
+    return Recipe(TruthCount(question), 2, encode_value, result, small=True)
 
 
 @add.of(TruthCount)

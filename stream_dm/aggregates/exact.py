@@ -114,12 +114,10 @@ def add_accumulator(heap: Array, slot: int, other_slot: int) -> None:
         return
     lowest, length = heap[other + _LOWEST], heap[other + _LENGTH]
     at = _cover(heap, slot, lowest, lowest + length)
-    carry = int(np.int64(0))
+    carry = 0
     index = 0
     while index < length or carry:
-        carry = _add_to_digit(
-            heap, at + index, carry + (heap[other + _DIGITS + index] if index < length else 0)
-        )
+        carry = _add_to_digit(heap, at + index, carry + (heap[other + _DIGITS + index] if index < length else 0))
         index += 1
     heap[heap[slot] + _ABOVE] += heap[other + _ABOVE]
     heap[heap[slot] + _BELOW] += heap[other + _BELOW]
@@ -205,7 +203,7 @@ def comoment(heap: Array, rows: int, products_slot: int, left_slot: int, right_s
         for index in range(heap[left + _LENGTH]):
             target = digits + heap[left + _LOWEST] + heap[right + _LOWEST] - lowest + index
             _multiply_into(heap, target, -heap[left + _DIGITS + index], right)
-    carry = int(np.int64(0))
+    carry = 0
     for index in range(end - lowest):
         carry = _add_to_digit(heap, digits + index, carry)
     return _round_digits(heap, digits, end - lowest, lowest)

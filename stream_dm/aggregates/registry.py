@@ -24,6 +24,7 @@ from stream_dm.aggregates.base import Aggregate
 from stream_dm.aggregates.cells import CellAggregate, Recipe
 from stream_dm.aggregates.distinct import over_distinct_rows
 from stream_dm.aggregates.request import Request
+from stream_dm.aggregates.times import or_intervals, or_times
 from stream_dm.errors import UsageError, did_you_mean
 
 
@@ -49,7 +50,7 @@ _FUNCTIONS = {
     "bool_and": Entry(partial(counts.truths, counts.ALL), distinct=_as_it_is),
     "bool_or": Entry(partial(counts.truths, counts.ANY), distinct=_as_it_is),
     "sum": Entry(partial(sums.total, False)),
-    "avg mean": Entry(partial(sums.total, True)),
+    "avg mean": Entry(partial(or_times, partial(sums.total, True))),
     "min": Entry(partial(picks.pick, picks.LEAST), distinct=_as_it_is),
     "max": Entry(partial(picks.pick, picks.GREATEST), distinct=_as_it_is),
     "arg_min argmin min_by": Entry(partial(picks.pick, picks.LEAST), columns=2, distinct=_as_it_is),
@@ -67,12 +68,12 @@ _FUNCTIONS = {
     "covar_pop": Entry(partial(moments.relation, moments.POPULATION_COVARIANCE), columns=2),
     "regr_slope": Entry(partial(moments.relation, moments.SLOPE), columns=2),
     "regr_intercept": Entry(partial(moments.relation, moments.INTERCEPT), columns=2),
-    "median": Entry(quantiles.median),
-    "quantile_cont": Entry(quantiles.quantile_cont, constants=("q",)),
-    "quantile_disc quantile": Entry(quantiles.quantile_disc, constants=("q",)),
+    "median": Entry(partial(or_intervals, quantiles.median)),
+    "quantile_cont": Entry(partial(or_intervals, quantiles.quantile_cont), constants=("q",)),
+    "quantile_disc quantile": Entry(partial(or_intervals, quantiles.quantile_disc), constants=("q",)),
     "ewma": Entry(ewma.ewma, constants=("alpha",), over_only=True, distinct=None),
     "approx_count_distinct": Entry(cardinality.approx_count_distinct, distinct=_as_it_is),
-    "approx_quantile": Entry(quantiles.approx_quantile, constants=("q",), distinct=None),
+    "approx_quantile": Entry(partial(or_intervals, quantiles.approx_quantile), constants=("q",), distinct=None),
     "approx_histogram": Entry(quantiles.approx_histogram, constants=("bins",), distinct=None),
     "approx_top_k": Entry(top_k.approx_top_k, constants=("k",), distinct=None),
     "approx_frequency": Entry(frequency.approx_frequency, over_only=True, distinct=None),
@@ -80,9 +81,7 @@ _FUNCTIONS = {
     "wavelet_synopsis": Entry(wavelet.wavelet_synopsis, constants=("coefficients",), distinct=None),
 }
 
-AGGREGATES: Mapping[str, Entry] = {
-    name: entry for names, entry in _FUNCTIONS.items() for name in names.split()
-}
+AGGREGATES: Mapping[str, Entry] = {name: entry for names, entry in _FUNCTIONS.items() for name in names.split()}
 
 
 def make_aggregate(

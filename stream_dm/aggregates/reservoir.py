@@ -1,6 +1,6 @@
 """reservoir_sample: a uniform sample without replacement, in the order the rows came.
 
-Random numbers come from a hash of all the values that a cell has seen, so they are repeatable, differ between
+Random numbers come from a hash of the values that a cell stands for, so they are repeatable, differ between
 groups, and do not depend on a cell's number.
 """
 
@@ -30,6 +30,7 @@ from stream_dm.state.heap import copy_words, work_area
 
 # A cell starts with a queue of records. A sliding one also queues how many words came before each.
 _ROWS, _SEED, _WORDS_QUEUED, _STARTS = range(QUEUE_WIDTH, QUEUE_WIDTH + 4)
+_BITS = (1 << 62) - 1
 
 
 class Reservoir(NamedTuple):
@@ -53,13 +54,14 @@ def reservoir_sample(request: Request) -> Recipe:
 
 @inline
 def _below(seed: int, bound: int) -> int:
-    return (seed & (1 << 62) - 1) % bound
+    return (mix(seed) & _BITS) % bound
 
 
 @inline
-def _see(heap: Array, cell: int, record: int) -> None:
-    heap[cell + _ROWS] += 1
-    heap[cell + _SEED] = mix(heap[cell + _SEED] ^ hash_record(heap, record))
+def _see(heap: Array, cell: int, record: int, sign: int) -> None:
+    """The seed is a sum of hashes, so that it forgets a row that leaves a frame."""
+    heap[cell + _ROWS] += sign
+    heap[cell + _SEED] = (heap[cell + _SEED] + sign * (hash_record(heap, record) & _BITS)) & _BITS
 
 
 @kernel
@@ -76,7 +78,7 @@ def _copy_some(heap: Array, target: int, record: int, records: int, wanted: int,
 
 @add.of(Reservoir)
 def _add(kind: Reservoir, heap: Array, cell: int, record: int) -> None:
-    _see(heap, cell, record)
+    _see(heap, cell, record, 1)
     if heap[cell + _ROWS] > kind.size:
         replaced = _below(heap[cell + _SEED], heap[cell + _ROWS])
         if replaced >= kind.size:
@@ -103,7 +105,7 @@ def _merge(kind: Reservoir, heap: Array, cell: int, later: int) -> None:
     end = _copy_some(heap, end, queue_start(heap, later), min(kind.size, later_rows), wanted - own, seed ^ 2)
     pop_back(heap, cell, queue_words(heap, cell))
     copy_words(heap, push(heap, cell, end - start), start, end - start)
-    heap[cell + _ROWS], heap[cell + _SEED] = rows + later_rows, seed
+    heap[cell + _ROWS], heap[cell + _SEED] = rows + later_rows, seed & _BITS
 
 
 @emit.of(Reservoir)
@@ -113,7 +115,7 @@ def _emit(kind: Reservoir, heap: Array, cell: int, out: int) -> int:
 
 @add.of(FrameSample)
 def _enqueue(kind: FrameSample, heap: Array, cell: int, record: int) -> None:
-    _see(heap, cell, record)
+    _see(heap, cell, record, 1)
     push_record(heap, cell, record)
     heap[push(heap, cell + _STARTS, 1)] = heap[cell + _WORDS_QUEUED]
     heap[cell + _WORDS_QUEUED] += heap[record] + 1
@@ -121,7 +123,7 @@ def _enqueue(kind: FrameSample, heap: Array, cell: int, record: int) -> None:
 
 @remove.of(FrameSample)
 def _dequeue(kind: FrameSample, heap: Array, cell: int, record: int) -> None:
-    heap[cell + _ROWS] -= 1
+    _see(heap, cell, record, -1)
     pop_front(heap, cell, heap[record] + 1)
     pop_front(heap, cell + _STARTS, 1)
 

@@ -39,9 +39,7 @@ def one_value(type: pa.DataType) -> Result:
 
 def list_of_rows(item_type: pa.DataType, width: int, items: Callable[[Array], pa.Array]) -> Result:
     """A list whose items take `width` words each; `items` decodes a table of them."""
-    return Result(
-        pa.list_(item_type), 0, lambda words, sizes: _lists(items(words.reshape(-1, width)), sizes // width)
-    )
+    return Result(pa.list_(item_type), 0, lambda words, sizes: _lists(items(words.reshape(-1, width)), sizes // width))
 
 
 def list_of_values(type: pa.DataType, counted: bool = False) -> Result:

@@ -107,7 +107,7 @@ def _class_capacity(size_class: int) -> int:
 
 @inline
 def _size_class(words: int) -> int:
-    size_class = int(np.int64(0))
+    size_class = 0
     while _class_capacity(size_class) < words:
         size_class += 1
     return size_class
