@@ -41,7 +41,7 @@ _UNCHECKED_RESULT = 4096  # an `emit` that may write more words than this checks
 
 
 def _refuse(kind: Any, heap: Array, cell: int, operand: int) -> None:
-    raise ValueError("Only a sliding aggregate takes REMOVE, and only the others take MERGE.")
+    raise ValueError("Only a sliding aggregate takes REMOVE, and it takes MERGE only into an empty cell.")
 
 
 def lacks(method: Method, kind: type) -> None:

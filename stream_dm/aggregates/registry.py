@@ -91,7 +91,7 @@ def make_aggregate(
     distinct: bool = False,
     sliding: bool = False,
 ) -> Aggregate:
-    """The cells for one call. A `sliding` aggregate takes REMOVE and never MERGE; any other, the reverse."""
+    """The cells for one call. A `sliding` aggregate takes REMOVE, and MERGE only into an empty cell."""
     entry = AGGREGATES.get(name)
     if entry is None:
         raise UsageError(f"There is no aggregate named {name}.{did_you_mean(name, AGGREGATES)}")

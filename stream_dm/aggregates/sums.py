@@ -118,10 +118,9 @@ def _merge_floats(kind: FloatSum, heap: Array, cell: int, later: int) -> None:
 @emit.of(FloatSum)
 def _emit_float(kind: FloatSum, heap: Array, cell: int, out: int) -> int:
     rows = heap[cell + _ROWS]
+    result = get_float(heap, cell + _HIGH) + get_float(heap, cell + _LOW)
     if heap[cell + _REST]:
         result = _settle(heap, cell)
-    else:
-        result = get_float(heap, cell + _HIGH) + get_float(heap, cell + _LOW)
     set_float(heap, out, result / rows if kind.average and rows else result)
     return 1 if rows else 0
 

@@ -10,8 +10,10 @@ pages as they are touched. So it never moves, and an address is an index into it
     7    output
 """
 
+import contextlib
 import mmap
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,7 +22,6 @@ from stream_dm.errors import StreamDmError
 from stream_dm.jit import inline, kernel
 from stream_dm.state.base import State
 
-RESERVED_BYTES = 64 << 30
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names this flag only from 3.13
 _FULL = "An aggregate has outgrown the memory set aside for it. Use a shorter window or an approx_ aggregate."
 
@@ -28,15 +29,30 @@ _FULL = "An aggregate has outgrown the memory set aside for it. Use a shorter wi
 _TAKEN, _FREE_LISTS, _HEADER = 0, 1, 72
 
 
+def _reserve(sizes: Sequence[int]) -> mmap.mmap:
+    for size in sizes:
+        with contextlib.suppress(OSError):
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    raise StreamDmError(
+        f"Cannot reserve {sizes[-1] >> 20:,} MiB of address space for an aggregate. It takes no memory until "
+        "it is used. Lift `ulimit -v`, or set vm.overcommit_memory to 0."
+    )
+
+
+def _use_huge_pages_once_large(mapping: mmap.mmap) -> None:
+    """They speed up a million cells, but one for each area would make every small heap cost 10 MB."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+            for area in (0, 4, 5, 6, 7):
+                mapping.madvise(mmap.MADV_NOHUGEPAGE, area * len(mapping) // 8, 4 << 20)
+
+
 class Heap:
-    def __init__(self, reserved_bytes: int = RESERVED_BYTES) -> None:
-        try:
-            self._mapping = mmap.mmap(-1, reserved_bytes, mmap.MAP_PRIVATE | _NO_RESERVE)
-        except OSError as error:
-            raise StreamDmError(
-                f"Cannot reserve {reserved_bytes >> 30} GiB of address space: {error.strerror}. "
-                "It takes no memory until used. Lift `ulimit -v`, or set vm.overcommit_memory to 0."
-            ) from error
+    def __init__(self, sizes: Sequence[int] = (64 << 30, 512 << 20)) -> None:
+        """Reserves the first of `sizes`, in bytes, that the system grants."""
+        self._mapping = _reserve(sizes)
+        _use_huge_pages_once_large(self._mapping)
         self.words: Array = np.frombuffer(self._mapping, np.int64)
         self._eighth = len(self.words) // 8
         self._cell_words = 0
@@ -62,6 +78,8 @@ class Heap:
 
     def restore(self, state: State) -> None:
         """Fills a new heap."""
+        if len(state["blocks"]) > 4 * self._eighth:
+            raise StreamDmError(_FULL)
         self.use_cells(len(state["cells"]))
         self.words[: len(state["blocks"])] = state["blocks"]
         self.words[4 * self._eighth :][: self._cell_words] = state["cells"]
@@ -119,11 +137,11 @@ def allocate(heap: Array, words: int) -> int:
     if words >= cell_area(heap):
         raise StreamDmError(_FULL)
     size_class = _size_class(words)
-    block: int = heap[_FREE_LISTS + size_class]
-    if block:
-        heap[_FREE_LISTS + size_class] = heap[block]
-        return block
-    block = _HEADER + heap[_TAKEN] + 1
+    freed: int = heap[_FREE_LISTS + size_class]
+    if freed:
+        heap[_FREE_LISTS + size_class] = heap[freed]
+        return freed
+    block: int = _HEADER + heap[_TAKEN] + 1
     room = _class_capacity(size_class)
     if block + room > cell_area(heap):
         raise StreamDmError(_FULL)

@@ -49,7 +49,7 @@ def test_a_snapshot_copies_only_what_is_used():
 
 
 def test_running_out_is_a_clear_error():
-    heap = Heap(reserved_bytes=1 << 20)
+    heap = Heap(sizes=[1 << 20])
     with pytest.raises(StreamDmError, match="outgrown"):
         for _ in range(1000):
             allocate(heap.words, 1000)
@@ -59,7 +59,11 @@ def test_running_out_is_a_clear_error():
 
 def test_address_space_that_cannot_be_had_is_a_clear_error():
     with pytest.raises(StreamDmError, match="address space"):
-        Heap(reserved_bytes=1 << 62)
+        Heap(sizes=[1 << 62])
+
+
+def test_a_smaller_heap_is_taken_when_a_large_one_is_refused():
+    assert Heap(sizes=[1 << 62, 1 << 20]).words.nbytes == 1 << 20
 
 
 def test_a_process_holds_hundreds_of_heaps():
