@@ -140,9 +140,9 @@ class ManagedBroker(Broker):
     def stop(self, kill=False):
         raise NotImplementedError
 
-    def restart(self, kill=False, settings=None):
+    def restart(self, kill=False):
         self.stop(kill)
-        self.start(settings)
+        self.start()
 
     def _launch(self):
         raise NotImplementedError
@@ -235,12 +235,13 @@ class JavaBroker(ManagedBroker):
 
     @contextlib.contextmanager
     def second_node(self):
-        """Yields node 2 of this cluster, and the settings to start it with again."""
+        """Yields node 2, which creates no topics on demand, and the settings to start it with again."""
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             node = JavaBroker(Path(folder))
             settings = {
                 "process.roles": "broker",
                 "node.id": 2,
+                "auto.create.topics.enable": "false",
                 "controller.quorum.voters": f"1@{self.addresses['CONTROLLER']}",
                 "listeners": node._settings()["advertised.listeners"],
             }

@@ -1,5 +1,4 @@
 import json
-import logging
 import threading
 
 import pytest
@@ -45,19 +44,15 @@ def test_killing_the_broker_in_full_flow_loses_and_repeats_nothing(broker, caplo
                 assert new.read(10, 0.3, ()).statuses == {}
                 with pytest.raises(Unavailable):
                     new.reread(reading.positions)
-            assert len([record for record in caplog.records if record.name == "stream_dm"]) == 3
         finally:
             killer.join()
-            broker.start({"auto.create.topics.enable": "false"})
-        try:
-            patiently(sink.write, steps[-1:])
-            expected = list(range(10 * len(steps)))
-            assert sorted(written_ids(broker, topic)) == expected
-            assert read_ids(reading.until_rows(len(expected)).until_all(Status.CAUGHT_UP)) == expected
-            with pytest.raises(StreamDmError, match="does not create topics"), opened_sink(url + "-missing"):
-                pass
-        finally:
-            broker.restart()
+            broker.start()
+        patiently(sink.write, steps[-1:])
+        expected = list(range(10 * len(steps)))
+        assert sorted(written_ids(broker, topic)) == expected
+        assert read_ids(reading.until_rows(len(expected)).until_all(Status.CAUGHT_UP)) == expected
+    # Each of the three sources warned once.
+    assert len([record for record in caplog.records if record.name == "stream_dm"]) == 3
 
 
 @pytest.mark.parametrize("guarantee", ["exactly_once", "at_least_once"])
@@ -78,8 +73,7 @@ def test_a_write_that_times_out_arrives_later(java_broker, guarantee):
     assert written_ids(java_broker, topic) in ([[1]] if guarantee == "exactly_once" else [[1], [1, 1]])
 
 
-def test_leaders_move_and_a_refused_batch_arrives_once_later(java_broker, caplog):
-    caplog.set_level(logging.ERROR)
+def test_leaders_move_and_a_refused_batch_arrives_once_later(java_broker):
     # The coordinators' own topics come to be now, on the node that stays.
     with (
         opened_sink(java_broker.url(java_broker.create_topic())),
@@ -95,6 +89,8 @@ def test_leaders_move_and_a_refused_batch_arrives_once_later(java_broker, caplog
 
         url = f"kafka://{node.address},{java_broker.address}/{topic}"
         java_broker.wait_for_partitions(topic, 2)
+        with pytest.raises(StreamDmError, match="does not create topics"), opened_sink(f"{url}-missing"):
+            pass
         with opened_sink(url, key="card") as sink, opened_source(url) as source:
             patiently(sink.write, [step(1, range(20))])
             reading = Reading(source).until_rows(20).until_all(Status.CAUGHT_UP)

@@ -8,7 +8,7 @@ from confluent_kafka.admin import NewPartitions
 
 from stream_dm.connector import Status
 from stream_dm.errors import StreamDmError
-from stream_dm_connectors.kafka import compression
+from stream_dm_connectors.kafka import compression, fetcher
 from tests.broker import PATIENCE, wait_until
 from tests.kafka.support import (
     Reading,
@@ -231,3 +231,17 @@ def test_acknowledged_offsets_reach_the_consumer_group(broker):
             wait_until(lambda: committed() == 2)
             source.acknowledge(reading.positions)
         assert committed() == 5
+
+
+def test_reading_ahead_is_bounded_and_serves_many_partitions(broker, monkeypatch):
+    monkeypatch.setattr(fetcher, "_HELD_BYTES", 200_000)
+    monkeypatch.setattr(fetcher, "_RESPONSE_BYTES", 50_000)
+    topic = broker.create_topic(16)
+    messages = [{"value": b"%1000d" % i, "partition": i % 16} for i in range(3200)]
+    broker.produce(topic, messages, {"batch.num.messages": 10})
+    with opened_source(broker.url(topic), kafka={"max.partition.fetch.bytes": 40_000}) as source:
+        reading = Reading(source).until(lambda fetch: len(fetch.lag) == 16, paused=range(16))
+        reading.until(lambda fetch: fetch.statuses[15] == Status.CAUGHT_UP, paused=range(15))
+        assert len(reading.rows) == 200
+        assert sum(cursor.held_bytes for cursor in source._cursors.values()) < 300_000
+        assert sorted(map(int, reading.until_all(Status.CAUGHT_UP).values)) == list(range(3200))

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 # A new topic takes a moment to reach every broker.
-_MISSING_TOPIC_TRIES, _MISSING_TOPIC_PAUSE = 10, 0.15
+_NEW_TOPIC_TRIES, _NEW_TOPIC_PAUSE = 10, 0.15
 _HANG_UPS_THAT_MEAN_SASL = 3
 
 _PASSING = (
@@ -144,7 +144,16 @@ class Client:
 
     async def coordinator(self, kind: Coordinated, key: str) -> Address:
         if (kind, key) not in self._coordinators:
-            found = await self.ask_any(FindCoordinatorRequest(key=key, key_type=kind, max_version=3))
+            for _ in range(_NEW_TOPIC_TRIES):  # the first such request makes the coordinators' own topic
+                found = await self.ask_any(FindCoordinatorRequest(key=key, key_type=kind, max_version=3))
+                if found.error_code != errors.CoordinatorNotAvailableError.errno:
+                    break
+                await self.net.sleep(_NEW_TOPIC_PAUSE)
+            else:
+                raise Unavailable(
+                    f"Kafka has no {kind.name.lower()} coordinator; if this lasts, check that the cluster "
+                    "has as many brokers as the replication factors of its internal topics ask for"
+                )
             check(found.error_code, f"find the coordinator of {kind.name.lower()} {key}")
             self._coordinators[kind, key] = Address(found.host, found.port)
         return self._coordinators[kind, key]
@@ -155,7 +164,7 @@ class Client:
     async def find_topic(self, create: bool) -> Topic:
         """With `create`, a missing topic is made if the broker makes topics on demand."""
         wanted = [MetadataRequest.MetadataRequestTopic(name=self.topic)]
-        for _ in range(_MISSING_TOPIC_TRIES):
+        for _ in range(_NEW_TOPIC_TRIES):
             metadata = await self.ask_any(MetadataRequest(topics=wanted, allow_auto_topic_creation=create))
             brokers = {broker.node_id: Address(broker.host, broker.port) for broker in metadata.brokers}
             if not brokers:
@@ -170,7 +179,7 @@ class Client:
                     if partition.leader_id in brokers
                 }
                 return Topic(topic.topic_id, len(topic.partitions), leaders)
-            await self.net.sleep(_MISSING_TOPIC_PAUSE)
+            await self.net.sleep(_NEW_TOPIC_PAUSE)
         everything = await self.ask_any(MetadataRequest(topics=None, allow_auto_topic_creation=False))
         names = [topic.name for topic in everything.topics if not topic.is_internal]
         if self.topic in names:

@@ -63,6 +63,9 @@ class Fetcher:
     def wake(self) -> None:
         self._client.net.call_soon_threadsafe(self._dispatch)
 
+    def stop(self) -> None:
+        self.failure = StreamDmError("The source is closed.")
+
     def check_topic_id(self) -> None:
         known = {cursor.topic_id for cursor in self.cursors.values()} - {None}
         if self.topic and self.topic.id and known - {self.topic.id.hex}:
@@ -119,7 +122,7 @@ class Fetcher:
 
     def _report(self, trouble: Unavailable, partitions: Collection[int]) -> None:
         with self.changed:
-            if not self.trouble:
+            if not self.trouble and not self.failure:
                 log.warning("Cannot read topic %s for now, and will keep trying: %s", self._client.topic, trouble)
             self.trouble = trouble
             for partition in partitions:

@@ -40,6 +40,7 @@ class KafkaSource(Source):
 
         self._cursors = {partition: Cursor(**position) for partition, position in positions.items()}
         self._reported = {partition: cursor.offset for partition, cursor in self._cursors.items()}
+        self._statuses = {}
         self._client = Client(self._endpoint)
         self._fetcher = fetcher = Fetcher(self._client, self._cursors, self._options.start, until_end)
         self._group = GroupReporter(self._client, self._options.group or f"stream-dm-{identity}")
@@ -110,6 +111,7 @@ class KafkaSource(Source):
     def close(self) -> None:
         client, self._client = self._client, None
         if client:
+            self._fetcher.stop()
             self._group.finish()
             client.close()
 

@@ -21,8 +21,12 @@ from kafka.protocol.producer import (
 from stream_dm_connectors.kafka.client import Client, Coordinated, check
 from stream_dm_connectors.kafka.encoding import Stamp
 
-# The last transaction is still being finished, which as a rule takes a millisecond or two.
-_BUSY = {errors.ConcurrentTransactionsError.errno, errors.UnstableOffsetCommitError.errno}
+# Mostly the last transaction is still being finished, which takes a millisecond or two.
+_BUSY = {
+    errors.ConcurrentTransactionsError.errno,
+    errors.UnstableOffsetCommitError.errno,
+    errors.CoordinatorLoadInProgressError.errno,
+}
 _BUSY_PAUSES = [0.001] * 10 + [0.005] * 20 + [0.05] * 40
 # Later versions belong to a protocol in which the broker adds partitions and changes the epoch by itself.
 _VERSION = 3
