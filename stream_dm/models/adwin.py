@@ -36,6 +36,11 @@ def adwin_add(state: Array, at: int, value: float, delta: float) -> int:
 
 
 @inline
+def adwin_mean(state: Array, at: int) -> float:
+    return float(state[at + _MEAN])
+
+
+@inline
 def adwin_clear(state: Array, at: int) -> None:
     for cell in range(ADWIN_CELLS):
         state[at + cell] = 0

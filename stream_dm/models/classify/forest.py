@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from stream_dm.columns import Array
-from stream_dm.jit import inline, kernel
+from stream_dm.jit import inline
 from stream_dm.models.adwin import ADWIN_CELLS, adwin_add, adwin_clear
 from stream_dm.models.classify.learner import MAX_CLASSES, Example, Shape, cells, explain, learn, score
 from stream_dm.models.classify.scores import softmax
@@ -73,14 +73,10 @@ def _cells(model: Forest, state: Array, classes: int, learned: int) -> int:
     return tree_cells(model.trees, state, model.members * (2 if model.stride > _SPARE else 1), classes)
 
 
-@kernel
-def _vote(model: Forest, state: Array, tree: int, example: Example) -> int:
-    return vote(model.trees, state, tree, example, model.votes)
-
-
 @inline
 def _say(state: Array, tree: int) -> float:
-    return float((1.01 - state[tree + _ERROR]) ** 4)
+    squared = (1.01 - state[tree + _ERROR]) * (1.01 - state[tree + _ERROR])
+    return float(squared * squared)
 
 
 @score.of(Forest)
@@ -88,10 +84,11 @@ def _score(model: Forest, state: Array, example: Example, scores: Array) -> None
     for label in range(example.classes):
         scores[label] = 0
     for tree in range(FIRST_TREE, model.trees.header, model.stride):
-        state[tree + _SAID] = _vote(model, state, tree, example)
+        state[tree + _SAID] = vote(model.trees, state, tree, example, model.votes)
         softmax(model.votes, example.classes, model.votes)
+        say = _say(state, tree)
         for label in range(example.classes):
-            scores[label] += _say(state, tree) * model.votes[label]
+            scores[label] += say * model.votes[label]
     for label in range(example.classes):
         scores[label] = math.log(scores[label])
 
@@ -104,7 +101,7 @@ def _learn(model: Forest, state: Array, example: Example, scores: Array, label: 
         for trained in range(tree, tree + _SPARE * int(state[tree + _WARNED]) + 1, _SPARE):
             if times:
                 if trained != tree:
-                    _vote(model, state, trained, example)
+                    vote(model.trees, state, trained, example, model.votes)
                 grow(model.trees, state, trained, example, label, weight * times, 1.0)
         error = 0.0 if state[tree + _SAID] == label else 1.0
         state[tree + _ERROR] += _ERROR_RATE * (error - state[tree + _ERROR])

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
-from stream_dm.models.adwin import ADWIN_CELLS, adwin_add, adwin_clear
+from stream_dm.models.adwin import ADWIN_CELLS, adwin_add, adwin_clear, adwin_mean
 from stream_dm.models.classify.learner import (
     MAX_CLASSES,
     ClassifierParameters,
@@ -47,7 +47,7 @@ _SAMPLE = _DRIFT + ADWIN_CELLS
 _GROWTH = 0.25
 _LONGEST_WAIT = 65_536
 _DRIFT_DELTA = 1e-6
-_KEEP_ON_DRIFT = 0.1
+_LEAST_KEPT, _MOST_KEPT = 1e-3, 0.5
 _UNGROWN_ODDS = -8.0
 
 
@@ -154,9 +154,12 @@ def _learn(model: GradientBoosting, state: Array, example: Example, scores: Arra
     offer_row(sample, model.sample_size, example.x, label, weight, importance, uniform(model.seed, learned))
 
     due = learned >= state[_NEXT_GROWTH]
+    error_before = adwin_mean(state, _DRIFT)
     drifted = adwin_add(state, _DRIFT, 0.0 if best == label else 1.0, _DRIFT_DELTA) > 0
     if drifted:
-        fade_sample(sample, len(example.x), _KEEP_ON_DRIFT)
+        # The sharper the rise in error, the less of the past is worth keeping.
+        keep = (error_before / adwin_mean(state, _DRIFT)) ** 3
+        fade_sample(sample, len(example.x), min(max(keep, _LEAST_KEPT), _MOST_KEPT))
         state[_DRIFTED_AT] = learned
         adwin_clear(state, _DRIFT)
     if due:

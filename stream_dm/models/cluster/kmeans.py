@@ -238,6 +238,10 @@ def _split_and_merge(state: Array, width: int) -> None:
     start, stop = _centre(width, 0), _centre(width, int(state[_SEEDED]))
     split, gain = 0, 0.0
     for at in range(start, stop, step):
+        for half in (at + width + 1, at + 2 * (width + 1)):
+            # A half that the rows have left is emptied, and starts again from the next one.
+            if state[half] < 1:
+                state[half] = 0
         own = _merge_cost(state, at + width + 1, at + 2 * (width + 1), width)
         if own > gain:
             split, gain = at, own
