@@ -44,6 +44,8 @@ def check_names(
                 with contextlib.suppress(ValueError, RecursionError):
                     if isinstance(value := json.loads(message), dict):
                         _note_value(value, seen)
+        if fixed:
+            break
     if seen:
         _compare(stream, "", list(schema), declared, seen, fixed, hint)
 

@@ -82,7 +82,7 @@ class Decoder:
         if not records.num_rows:
             return Decoded(empty_rows(self.schema), None, _NO_ROWS, _NO_DETAILS)
         names = records.schema.names
-        scan = self._fields(records.column("_fields")) if "_fields" in names else self._messages(records)
+        scan = self._fields(records) if "_fields" in names else self._messages(records)
         faults: Faults = {}
         for name, required, (column, wrong) in zip(self.schema.names, self._required, scan.columns, strict=True):
             if required and column.null_count:
@@ -135,7 +135,7 @@ class Decoder:
             layout = Layout.of(records) or Layout(self._options.delimiter or ("\t" if self._format == "tsv" else ","))
             names = layout.header or self._declared
             targets = np.full(len(names), -1, np.int64)
-            for column, cell in enumerate(self._locate(names)):
+            for column, cell in enumerate(self._locate(names, records)):
                 if cell is not None:
                     targets[cell] = column
             found, codes = csv_scan.find_cells(messages, layout, targets, len(self.schema))
@@ -157,9 +157,10 @@ class Decoder:
         strip_lines(lines, codes)
         return [lines] * len(self.schema), codes
 
-    def _fields(self, fields: pa.StructArray) -> _Scan:
+    def _fields(self, records: pa.RecordBatch) -> _Scan:
+        fields = records.column("_fields")
         children = fields.flatten()
-        places = self._locate([field.name for field in fields.type])
+        places = self._locate(fields.type.names, records)
         columns = [
             (pa.nulls(len(fields), kind), {}) if place is None else self._retyped(children[place], kind)
             for place, kind in zip(places, self.schema.types, strict=True)
@@ -189,7 +190,7 @@ class Decoder:
             tokens = tokens_of(as_text(column), STRING if is_text else BARE)
         return self._converter.convert(tokens, kind, ord(self._options.decimal or chr(LIKELY_POINT)))
 
-    def _locate(self, names: Sequence[str]) -> list[int | None]:
+    def _locate(self, names: Sequence[str], records: pa.RecordBatch) -> list[int | None]:
         """Where each column is among a file's, in any letter case."""
         places: list[int | None] = []
         for wanted in self.schema.names:
@@ -199,7 +200,8 @@ class Decoder:
                 raise StreamDmError(
                     f"The input of stream {self._stream} has {len(found)} columns named {wanted}. Rename all but one."
                 )
-            if not found and wanted not in self._reported:
+            # The first file answers to the audit, which says more.
+            if not found and wanted not in self._reported and records.column("_partition")[0].as_py():
                 self._reported.add(wanted)
                 log.warning("A file of stream %s has no column %s, which is NULL there.", self._stream, wanted)
             places.append(found[0] if found else None)

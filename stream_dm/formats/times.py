@@ -128,9 +128,10 @@ def _offset(data: Array, position: int, end: int) -> tuple[int, int]:
 
 @kernel
 def _epoch(data: Array, start: int, end: int, scale: int) -> tuple[int, int]:
-    number = read_number(data, start, end, POINT)
-    if number.code != GOOD:
-        number = read_number(data, start, end, COMMA)
+    for mark in (POINT, COMMA):
+        number = read_number(data, start, end, mark)
+        if number.code == GOOD:
+            break
     if number.code != GOOD or scale == NO_EPOCHS:
         return NOT_TIME, 0
     if scale == BY_SIZE:

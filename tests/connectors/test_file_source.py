@@ -200,3 +200,11 @@ def test_many_files_are_read_side_by_side_with_few_open(tmp_path, name):
         assert turn == 2 or set(fetch.statuses.values()) == {Status.UNREAD}
     *_, last = fetches(source)
     assert (last.records, last.progress) == ([], 1)
+
+
+def test_a_column_that_a_later_file_lacks_is_null_with_a_warning(tmp_path, caplog):
+    saved(tmp_path, "1.csv", "id,name,amount\n1,a,2\n")
+    saved(tmp_path, "2.csv", "name;id\n\nb;2\n")
+    results = rows_of(tmp_path / "*.csv")
+    assert list(results.values()) == [{"id": 1, "name": "a", "amount": 2}, {"id": 2, "name": "b", "amount": None}]
+    assert "no column amount" in caplog.text
