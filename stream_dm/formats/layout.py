@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from stream_dm.formats.numbers import LIKELY_POINT, UNKNOWN_MARK
 from stream_dm.formats.options import TextFileOptions
 
 _COLUMN = "_layout "
-_SAMPLE_ROWS = 200
+_SAMPLE_LINES = 100
 # A number whose last separator can only be its decimal mark.
 _TELLING_NUMBER = re.compile(
     r"[+-]?(?:\d+([.,])(?:\d\d?|\d{4,})|(?:0|\d{4,})([.,])\d+|\d[\d,]*,\d{3}(\.)\d+|\d[\d.]*\.\d{3}(,)\d+)"
@@ -69,10 +68,12 @@ class _Reading(NamedTuple):
 
 def find_layout(name: str, lines: Sequence[bytes], options: TextFileOptions, tabs: bool) -> tuple[Layout, int]:
     """The layout, and how many of the `lines` come before the data."""
-    texts = [line.decode(errors="replace") for line in lines]
     skipped = max(0, options.header - 1) if options.header is not None else 0
+    texts = [line.decode(errors="replace") for line in lines[: skipped + _SAMPLE_LINES]]
+    sample = "".join(texts)
+    candidates = options.delimiter or ("\t,;|" if tabs else ",;\t|")
     readings = []
-    for delimiter in options.delimiter or ("\t,;|" if tabs else ",;\t|"):
+    for delimiter in [char for char in candidates if char in sample] or candidates[0]:
         if rows := _rows(texts, skipped, delimiter):
             at = _header_index(rows) if options.header is None else 0
             readings.append(_Reading(delimiter, rows[at], rows[at + 1 :]))
@@ -97,7 +98,7 @@ def _rows(texts: Sequence[str], skipped: int, delimiter: str) -> list[_Row]:
     rows, line = [], skipped
     # A cell too long for this reader only ends the sample.
     with contextlib.suppress(csv.Error):
-        for cells in islice(reader, _SAMPLE_ROWS):
+        for cells in reader:
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
@@ -110,9 +111,10 @@ def _header_index(rows: Sequence[_Row]) -> int:
     """Titles and notes above the header fill fewer cells than the table does."""
     widths = Counter(len(row.cells) for row in rows)
     usual = max(widths, key=lambda width: (widths[width], width))
-    filled = [sum(bool(cell.strip()) for cell in row.cells) for row in rows]
-    wide = (at for at, row in enumerate(rows) if len(row.cells) >= usual and 2 * filled[at] >= usual)
-    return next(wide, 0)
+    for at, row in enumerate(rows):
+        if len(row.cells) >= usual and 2 * sum(bool(cell.strip()) for cell in row.cells) >= usual:
+            return at
+    return 0
 
 
 def _decimal_mark(rows: Sequence[_Row], delimiter: str) -> int:
