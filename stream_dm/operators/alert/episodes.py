@@ -42,14 +42,7 @@ class Episodes:
         # Pages that are not written cost nothing, so there is room for the most that can happen.
         events = np.empty((2 * (len(places) + len(self._keys)), 4), np.int64)
         count, change = self._watch(
-            self._keys.table,
-            entries,
-            places,
-            self._rows_seen,
-            until,
-            self._silence,
-            self._wait,
-            events,
+            self._keys.table, (entries, places, self._rows_seen), until, self._silence, self._wait, events
         )
         events = events[:count]
         if len(places):

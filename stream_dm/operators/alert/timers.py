@@ -29,6 +29,9 @@ FIRED, RESOLVED, LAPSED = range(3)
 
 NEVER = -1
 
+# A step's entries and places, and the number of its first row.
+Rows = tuple[Array, Array, int]
+
 
 @inline
 def _record(events: Array, count: int, table: Array, entry: int, kind: int, time: int) -> int:
@@ -40,17 +43,9 @@ def _record(events: Array, count: int, table: Array, entry: int, kind: int, time
 
 
 @kernel
-def watch_presence(
-    table: Array,
-    entries: Array,
-    places: Array,
-    first: int,
-    until: int,
-    silence: int,
-    hold: int,
-    events: Array,
-) -> tuple[int, int]:
+def watch_presence(table: Array, rows: Rows, until: int, silence: int, hold: int, events: Array) -> tuple[int, int]:
     """Fires keys that have rows. Returns the number of events and the change in the number of firing keys."""
+    entries, places, first = rows
     count = change = 0
     for row in range(len(entries) + 1):
         time = places[row] if row < len(entries) else until
@@ -81,17 +76,9 @@ def watch_presence(
 
 
 @kernel
-def watch_absence(
-    table: Array,
-    entries: Array,
-    places: Array,
-    first: int,
-    until: int,
-    silence: int,
-    expire: int,
-    events: Array,
-) -> tuple[int, int]:
+def watch_absence(table: Array, rows: Rows, until: int, silence: int, expire: int, events: Array) -> tuple[int, int]:
     """Fires keys that have stopped having rows. Returns what `watch_presence` does."""
+    entries, places, first = rows
     count = change = 0
     for row in range(len(entries) + 1):
         time = places[row] if row < len(entries) else until
