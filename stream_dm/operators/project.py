@@ -23,6 +23,9 @@ class Formula:
     type: pa.DataType
     text: str
     """What to call it in a dead letter."""
+    casts: tuple[tuple[str, str], ...] = ()
+    """The TEXT columns that it casts in every row, and to which SQL types. They are tested beforehand, since an
+    exception costs DuckDB as much as hundreds of casts."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -103,7 +106,9 @@ class Project(Operator):
     def _sql(self) -> str:
         # The struct tells a failure from a NULL result.
         attempts = [
-            f"TRY(struct_pack(v := CAST({self._text(formula)} AS {sql_type(formula.type)})))"
+            self._if_castable(
+                formula, f"TRY(struct_pack(v := CAST({self._text(formula)} AS {sql_type(formula.type)})))"
+            )
             for formula in self._formulas
         ]
         if not self._conditions:
@@ -111,9 +116,14 @@ class Project(Operator):
         # Unlike AND, CASE promises an order. It also keeps DuckDB from handing the filter to Arrow.
         verdict = "TRUE"
         for condition in reversed(self._conditions):
-            verdict = f"CASE WHEN {self._text(condition)} THEN {verdict} ELSE FALSE END"
+            verdict = self._if_castable(condition, f"CASE WHEN {self._text(condition)} THEN {verdict} ELSE FALSE END")
         selected = ", ".join([f"TRY({verdict})", *attempts])
         return f'SELECT "row number", {selected} FROM batch WHERE coalesce(TRY({verdict}), TRUE)'
+
+    def _if_castable(self, formula: Formula, sql: str) -> str:
+        casts = ((quote_name(self._aliases[name]), kind) for name, kind in formula.casts)
+        tests = " AND ".join(f"({text} IS NULL OR TRY_CAST({text} AS {kind}) IS NOT NULL)" for text, kind in casts)
+        return f"CASE WHEN {tests} THEN {sql} END" if tests else sql
 
     def _text(self, formula: Formula) -> str:
         parts = enumerate(formula.parts)

@@ -45,6 +45,8 @@ class Expression:
     """DuckDB's SQL, with the environment filled in."""
     text: str = field(compare=False)
     """Safe to show."""
+    casts: tuple[tuple[Column, str], ...] = field(default=(), compare=False)
+    """As in Formula."""
 
     @staticmethod
     def of(column: Column) -> "Expression":
@@ -62,7 +64,8 @@ class Expression:
                 parts += ["(CAST(", *definitions[part].parts, f" AS {sql_type(part.type)}))"]
             else:
                 parts.append(part)
-        return Expression(self.output, tuple(parts), self.text)
+        casts = tuple(cast for cast in self.casts if cast[0] not in definitions)
+        return Expression(self.output, tuple(parts), self.text, casts)
 
     def formula(self, names: Mapping[Column, str]) -> Formula:
         parts = [""]
@@ -71,7 +74,8 @@ class Expression:
                 parts += [names[part], ""]
             else:
                 parts[-1] += part
-        return Formula(tuple(parts), self.output.type, self.text)
+        casts = tuple((names[column], kind) for column, kind in self.casts)
+        return Formula(tuple(parts), self.output.type, self.text, casts)
 
 
 @dataclass(frozen=True)

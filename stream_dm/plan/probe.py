@@ -14,8 +14,16 @@ class ProbeFailure(Exception):
     """DuckDB's objection, without the SQL that it was sent."""
 
 
-def probe(parts: Sequence[str | Column], rows: int = 1) -> pa.Array:
-    """The expression's value on one row of NULLs; on no rows, only its type."""
+def type_of(parts: Sequence[str | Column]) -> pa.DataType:
+    return _probe(parts, rows=0).type
+
+
+def value_of(parts: Sequence[str | Column]) -> pa.Scalar:
+    """The value of an expression without columns."""
+    return _probe(parts, rows=1)[0]
+
+
+def _probe(parts: Sequence[str | Column], rows: int) -> pa.Array:
     columns = dict.fromkeys(part for part in parts if isinstance(part, Column))
     nulls = "".join(f', CAST(NULL AS {sql_type(column.type)}) AS "{column.lineage}"' for column in columns)
     sql = "".join(f'"{part.lineage}"' if isinstance(part, Column) else part for part in parts)
@@ -28,4 +36,4 @@ def probe(parts: Sequence[str | Column], rows: int = 1) -> pa.Array:
         message = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0]
         for column in columns:
             message = message.replace(column.lineage, column.name)
-        raise ProbeFailure(as_users_write(message).replace("_LITERAL", "").rstrip(". ") + ".") from None
+        raise ProbeFailure(as_users_write(message).replace("_LITERAL", "").rstrip(".! ") + ".") from None

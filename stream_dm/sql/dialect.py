@@ -4,6 +4,7 @@ sqlglot translates between databases, so it rewrites the functions that it knows
 reaches DuckDB as it was written.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 from sqlglot import exp
@@ -58,6 +59,19 @@ class QueryParser(DuckDBParser):
             return SqlError(f"{message}, but the statement ends here.{hint}", self._prev.end + 1)
         return SqlError(f"{message} here.{hint}", token.start)
 
+    def _placed(self, parse: Callable[..., exp.Expr | None], *args: Any, **kwargs: Any) -> exp.Expr | None:
+        start = self._curr.start
+        node = parse(*args, **kwargs)
+        if node:
+            node.meta["start"] = start
+        return node
+
+    def _parse_unary(self) -> exp.Expr | None:
+        return self._placed(super()._parse_unary)
+
+    def _parse_types(self, *args: Any, **kwargs: Any) -> exp.Expr | None:
+        return self._placed(super()._parse_types, *args, **kwargs)
+
     def _at_clause(self) -> bool:
         return [self._curr.text.upper(), self._next.text.upper()] in _CLAUSE_WORDS
 
@@ -98,6 +112,7 @@ class _Generator(DuckDBGenerator):
     TRANSFORMS: ClassVar[dict[Any, Any]] = {
         **DuckDBGenerator.TRANSFORMS,
         Reference: lambda _, reference: f"\0{reference.this}\0",
+        exp.IgnoreNulls: lambda self, node: f"{self.sql(node, 'this')} IGNORE NULLS",
     }
 
 

@@ -1,6 +1,8 @@
 """Text to statements."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any, Literal, TypeVar
 
 from sqlglot import exp
@@ -32,6 +34,12 @@ _CLAUSES = (
     *("FROM", "WHERE", "GROUP", "HAVING", "WINDOW", "QUALIFY", "EMIT", "WITH"),
     *("FEATURES", "PARTITION", "LABEL", "LEARN"),
 )
+_REFUSED = {
+    (TokenType.CREATE, "TABLE"): "CREATE TABLE is not supported. Read the data with CREATE STREAM.",
+    (TokenType.DISTINCT, "ON"): "DISTINCT ON is not supported.",
+    (TokenType.WINDOW, "TUMBLING"): "A window goes in FROM, as TUMBLE(stream, ts, size).",
+    (TokenType.WINDOW, "HOPPING"): "A window goes in FROM, as HOP(stream, ts, slide, size).",
+}
 
 
 def parse_statements(text: str) -> list[Statement]:
@@ -43,6 +51,9 @@ class _StatementParser(QueryParser):
     _selects = 0
 
     def statement(self, tokens: list[Token], text: str) -> Statement:
+        for first, second in pairwise(tokens):
+            if refusal := _REFUSED.get((first.token_type, second.text.upper())):
+                raise SqlError(refusal, first.start)
         self.reset()
         self.sql, self._tokens, self._tokens_size, self._index = text, tokens, len(tokens), -1
         self._advance()
@@ -63,9 +74,9 @@ class _StatementParser(QueryParser):
         if self._curr.token_type in (TokenType.CREATE, TokenType.SELECT):
             return " Is a semicolon missing?"
         # A misspelt keyword is often taken for an alias, so that the next word is the first to be out of place.
-        words = [token.text for token in (self._curr, self._prev) if token.token_type == TokenType.VAR]
-        hints = (did_you_mean(word, _CLAUSES) for word in words if len(word) > 3 and word.upper() not in _CLAUSES)
-        return next(filter(None, hints), "")
+        words = [token.text.upper() for token in (self._curr, self._prev) if token.token_type == TokenType.VAR]
+        near = [clause for word in words for clause in get_close_matches(word, _CLAUSES, 1, 0.7) if clause != word]
+        return f" Did you mean {near[0]}?" if near else ""
 
     def _statement(self) -> Statement:
         if self._curr.token_type in _QUERY_STARTS:
@@ -83,8 +94,6 @@ class _StatementParser(QueryParser):
             "ALERT": lambda: self._output("alert"),
             "METRIC": lambda: self._output("metric"),
         }
-        if self._curr.token_type == TokenType.TABLE:
-            raise SqlError("CREATE TABLE is not supported. Read the data with CREATE STREAM.", self._offset())
         if not self._match_texts(kinds):
             self.expected("STREAM, VIEW, MODEL, SINK, ALERT or METRIC", did_you_mean(self._curr.text, kinds))
         return kinds[self._prev.text.upper()]()
@@ -107,9 +116,7 @@ class _StatementParser(QueryParser):
         name = self._name("a column's name")
         if self._match(TokenType.ALIAS):
             return ComputedColumn(name, self._scalar())
-        start = self._offset()
         kind = self._parse_types() or self.expected(f"the type of {name.name}, such as TEXT or DOUBLE,")
-        kind.meta["start"] = start
         not_null = self._match_text_seq("NOT", "NULL")
         self._match(TokenType.NULL)
         return StoredColumn(name, kind, not_null)

@@ -11,6 +11,7 @@ from stream_dm.errors import did_you_mean
 from stream_dm.sql.dialect import DIALECT, Reference
 from stream_dm.sql.errors import SqlError
 
+A_WINDOW = "FROM TUMBLE(stream, ts, INTERVAL '1' MINUTE) .. GROUP BY window_start"
 # Functions that the binder turns into something else.
 FRAME_FUNCTIONS = ("lag", "row_number")
 _HAVERSINE = (
@@ -60,6 +61,8 @@ def is_aggregate(node: exp.Expr) -> bool:
 def check_construct(node: exp.Expr) -> None:
     if isinstance(node, exp.Query | exp.Exists | exp.Values):
         raise SqlError("A subquery can stand only in FROM.", node)
+    if isinstance(node, exp.Any | exp.All):
+        raise SqlError("ANY and ALL are not supported. Write value IN list, or use list_max or list_min.", node)
     if isinstance(node, exp.Placeholder | exp.Parameter | exp.PositionalColumn):
         raise SqlError("Write a value or a column's name here.", node)
     if isinstance(node, exp.Columns) or function_name(node) == "columns":
@@ -101,6 +104,8 @@ def _check_function(call: exp.Anonymous) -> None:
     # With one argument, age counts from today.
     if kind == "unrepeatable" or (name == "age" and len(call.expressions) + isinstance(call.parent, exp.Dot) < 2):
         raise _unrepeatable(f"{name}()", call)
+    if name.partition("_")[0] in ("tumble", "hop", "session"):
+        raise SqlError(f"A window goes in FROM: {A_WINDOW}.", call)
     if name == "lead":
         raise SqlError("lead() needs rows that have not come yet. Use lag() on the later row.", call)
     if kind == "window":

@@ -7,14 +7,12 @@ from sqlglot import exp
 
 from stream_dm.aggregates.registry import AGGREGATES
 from stream_dm.plan.bind.calls import bind_call, called, require_bounded_memory
-from stream_dm.plan.bind.functions import function_name, is_aggregate
+from stream_dm.plan.bind.functions import A_WINDOW, function_name, is_aggregate
 from stream_dm.plan.bind.relation import Context, Relation, Windowing
 from stream_dm.plan.expressions import Column, Time, digest
 from stream_dm.plan.logical.window import RowWindows, Shape, Window
 from stream_dm.sql.dialect import Reference
 from stream_dm.sql.errors import SqlError, offset_of
-
-_A_WINDOW = "FROM TUMBLE(stream, ts, INTERVAL '1' MINUTE) .. GROUP BY window_start"
 
 
 def aggregates_in(trees: Iterable[exp.Expr]) -> list[exp.Expr]:
@@ -30,34 +28,66 @@ def aggregates_in(trees: Iterable[exp.Expr]) -> list[exp.Expr]:
     return [node for tree in trees for node in tree.dfs(prune=is_call) if is_call(node)]
 
 
-def references(trees: Iterable[exp.Expr], columns: Iterable[Column]) -> list[Reference]:
-    lineages = {column.lineage for column in columns}
+def bounds_in(relation: Relation, trees: Iterable[exp.Expr]) -> list[Reference]:
+    """Where the bounds of the window in FROM are used."""
+    lineages = {column.lineage for column in relation.window.bounds.values()} if relation.window else set()
     return [found for tree in trees for found in tree.find_all(Reference) if found.this in lineages]
 
 
-def with_bounds(context: Context, relation: Relation, trees: Iterable[exp.Expr] | None = None) -> Relation:
-    """Gives each row the bounds of the window in FROM: always, or only if one of `trees` uses them."""
+def with_bounds(context: Context, relation: Relation) -> Relation:
+    """Gives each row the bounds of the window in FROM, if there is one."""
     window = relation.window
-    if not window or relation.node.columns.issuperset(window.bounds.values()):
+    if not window:
         return relation
-    shape = window.shape
-    tumbles = shape.kind == "time" and shape.size == shape.slide
-    if trees is not None:
-        used = references(trees, window.bounds.values())
-        if not used:
-            return relation
-        if not tumbles:
-            raise SqlError(
-                "In this kind of window, the bounds are known only after grouping. Use them in HAVING.", used[0]
-            )
-    if shape.kind != "time":
+    if window.shape.kind != "time":
         raise SqlError("This kind of window needs GROUP BY window_start and an aggregate.", window.offset)
+    identity = digest("row windows", relation.lineage, window.shape.lineage)
     node = RowWindows(
-        inputs=(relation.node,), statement=context.statement, shape=shape, bounds=window.bounds, offset=window.offset
+        inputs=(relation.node,),
+        statement=context.statement,
+        identity=identity,
+        shape=window.shape,
+        bounds=window.bounds,
+        offset=window.offset,
     )
-    if tumbles:
-        return replace(relation, node=node)
-    return replace(relation, node=node, rows=frozenset([digest(relation.lineage, shape.lineage)]), window=None)
+    rows, times = frozenset([identity]), _bound_times(window)
+    return replace(relation, node=node, rows=rows, times=times, slide=window.shape.slide, window=None)
+
+
+def filtered_early(
+    context: Context, relation: Relation, where: Sequence[exp.Expr]
+) -> tuple[Relation, Sequence[exp.Expr]]:
+    """Applies the conditions that need not wait for the window in FROM, and returns the others."""
+    early = [*(bool(bounds_in(relation, [condition])) for condition in where), True].index(True)
+    return context.filtered(relation, where[:early]), where[early:]
+
+
+def grouped_select(
+    context: Context,
+    relation: Relation,
+    where: Sequence[exp.Expr],
+    keys: Sequence[exp.Expr],
+    trees: Sequence[exp.Paren],
+    query: exp.Expr,
+) -> Relation:
+    """WHERE and GROUP BY."""
+
+    def on_bounds_alone(tree: exp.Expr) -> bool:
+        return 0 < len(bounds_in(relation, [tree])) == len(list(tree.find_all(Reference)))
+
+    # These are the same in all of a window, so they can wait for its result.
+    afterwards = [exp.Paren(this=condition.copy()) for condition in where if on_bounds_alone(condition)]
+    window = relation.window
+    if window and not any(isinstance(key.unnest(), Reference) and on_bounds_alone(key) for key in keys):
+        raise SqlError("Add window_start to GROUP BY, so that each window has its own result.", window.offset)
+    keys = [key for key in keys if not on_bounds_alone(key)]
+    relation, where = filtered_early(context, relation, [c for c in where if not on_bounds_alone(c)])
+    if window and (used := bounds_in(relation, [*where, *keys, *aggregates_in(trees)])):
+        if window.shape.kind != "time":
+            raise SqlError("This window's bounds are known only after grouping. Use them in HAVING.", used[0])
+        keys += [context.scalars.reference(bound, used[0]) for bound in window.bounds.values()]
+        relation = context.filtered(with_bounds(context, relation), where)
+    return context.filtered(group(context, relation, keys, [*trees, *afterwards], query), afterwards)
 
 
 def group(
@@ -70,21 +100,15 @@ def group(
     """Groups the rows, and changes `trees` so that they use the keys and aggregates of the result."""
     scalars = context.scalars
     keys = list(dict.fromkeys(scalars.expression(tree) for tree in key_trees))
-    bounds = relation.window.bounds.values() if relation.window else ()
     window = _window(context, relation, [key.output for key in keys], query)
-    keys = [key for key in keys if key.output not in window.bounds.values()]
-    calls = aggregates_in(trees)
-    if bounds:
-        own = [tree for tree in key_trees if not isinstance(tree.unnest(), Reference) or not window.bounds]
-        relation = with_bounds(context, relation, [*own, *calls])
     shape = window.shape
     identity = digest("window", relation.lineage, shape.lineage, [key.output.lineage for key in keys])
     bound = []
-    for node in calls:
+    for node in aggregates_in(trees):
         if AGGREGATES[function_name(called(node))].over_only:
             raise SqlError(f"{function_name(called(node))}() works only with OVER (..).", node)
         if shape.kind == "totals":
-            require_bounded_memory(relation, node, f"Use a window ({_A_WINDOW})")
+            require_bounded_memory(relation, node, f"Use a window ({A_WINDOW})")
         bound.append(bind_call(scalars, relation, node, identity, sliding=False))
         node.replace(scalars.reference(bound[-1].output, node))
     relation = context.computed(relation, [*keys, *(part for call in bound for part in call.inputs)])
@@ -102,20 +126,18 @@ def group(
         _use_results(context, tree, grouped)
     rows = frozenset([digest(identity, shape.slide)])
     timed = relation.timed and (shape.kind != "totals" or bool(shape.slide))
-    slide = shape.slide if shape.kind in ("time", "totals") else None
     if shape.kind == "time" and not window.bounds:
-        slide = relation.slide
-    return Relation(grouped, (), rows, _times(relation, grouped), relation.endless, timed, slide or None)
+        times, slide = {key: time for key, time in relation.times.items() if key in grouped.keys}, relation.slide
+    else:
+        times, slide = _bound_times(window), None if shape.kind == "rows" else shape.slide or None
+    return Relation(grouped, (), rows, times, relation.endless, timed, slide)
 
 
 def _window(context: Context, relation: Relation, keys: Sequence[Column], query: exp.Expr) -> Windowing:
     emit = query.meta.get("emit")
-    window = relation.window
     time = next((relation.times[key] for key in keys if key in relation.times), None)
-    if window and any(bound in keys for bound in window.bounds.values()):
-        found = window
-    elif window and not relation.node.columns.issuperset(window.bounds.values()):
-        raise SqlError("Add window_start to GROUP BY, so that each window has its own result.", window.offset)
+    if relation.window:
+        found = relation.window
     elif time and time.column and not emit:
         # Rows with one time come together, so each instant is a window.
         found = Windowing(Shape("time", 1, 1, time), {}, offset_of(query))
@@ -132,7 +154,7 @@ def _every(context: Context, relation: Relation, query: exp.Expr) -> int:
         if relation.endless:
             raise SqlError(
                 "This would give its result at the end of a stream that has none. "
-                f"Add EMIT EVERY INTERVAL '10' SECOND, or use a window: {_A_WINDOW}.",
+                f"Add EMIT EVERY INTERVAL '10' SECOND, or use a window: {A_WINDOW}.",
                 query.args.get("group") or query,
             )
         return 0
@@ -142,12 +164,11 @@ def _every(context: Context, relation: Relation, query: exp.Expr) -> int:
     return every
 
 
-def _times(relation: Relation, window: Window) -> dict[Column, Time]:
+def _bound_times(window: Windowing) -> dict[Column, Time]:
+    """A result's place is just before the end of its window."""
     shape = window.shape
     if shape.kind in ("rows", "totals"):
         return {}
-    if not window.bounds:
-        return {key: relation.times[key] for key in window.keys if key in relation.times}
     start, end = window.bounds.values()
     times = {end: Time(end, shape.time.lag - 1)}
     if shape.kind == "time" and not shape.timezone:

@@ -79,7 +79,7 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
     if not algorithm.makes_rows:
         return relation
     times = {added["window_end"]: Time(added["window_end"], -1)} if relation.timed else {}
-    return replace(relation, rows=frozenset([identity]), times=times, slide=None, window=None)
+    return replace(relation, rows=frozenset([identity]), times=times, slide=None)
 
 
 def _added_columns(model: Model) -> tuple[Column, ...]:

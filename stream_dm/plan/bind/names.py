@@ -15,6 +15,14 @@ from stream_dm.sql.dialect import arguments_given, to_sql
 from stream_dm.sql.errors import SqlError
 
 _LISTED_COLUMNS = 20
+# The places where a name is that of a field, a variable, a function or a type.
+_NOT_COLUMNS = {
+    *((kind, "this") for kind in (exp.PropertyEQ, exp.ColumnDef, exp.Anonymous)),
+    *((kind, "expression") for kind in (exp.Dot, exp.Comprehension, exp.Collate)),
+    (exp.Comprehension, "position"),
+    (exp.Lambda, "expressions"),
+    (exp.DataType, "kind"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,9 +59,8 @@ class Names:
             check_construct(node)
             if isinstance(node, exp.Column) and not node.is_star:
                 node.replace(self._meaning(node, node.parts, aliases_first))
-            elif isinstance(node, exp.Dot) and (path := _method_receiver(node.this, node)):
-                node.set("this", exp.Paren(this=self._meaning(node, path, aliases_first)))
-                stack.append(node.expression)
+            elif path := _disguised_column(node):
+                node.replace(exp.Paren(this=self._meaning(node, path, aliases_first)))
             else:
                 if isinstance(node, exp.Window):
                     self._spelled_out(node)
@@ -194,15 +201,19 @@ def _member_type(kind: pa.DataType | None, name: exp.Expr) -> pa.DataType | None
     raise SqlError(f"This STRUCT has no field {name.name}.{did_you_mean(name.name, kind.names)}", name)
 
 
-def _method_receiver(receiver: exp.Expr, call: exp.Dot) -> list[exp.Expr]:
-    """The names before the dot of name.function(), which sqlglot does not take for a column."""
-    if not isinstance(call.expression, exp.Func):
+def _disguised_column(node: exp.Expr) -> list[exp.Expr]:
+    """In what stands before the dot of value.function(), sqlglot turns columns into bare names."""
+    path, first = [], node
+    while isinstance(first, exp.Dot) and isinstance(first.expression, exp.Identifier):
+        path.append(first.expression)
+        first = first.this
+    if not isinstance(first, exp.Identifier) or (type(node.parent), node.arg_key) in _NOT_COLUMNS:
         return []
-    path: list[exp.Expr] = []
-    while isinstance(receiver, exp.Dot) and isinstance(receiver.expression, exp.Identifier):
-        path.insert(0, receiver.expression)
-        receiver = receiver.this
-    return [receiver, *path] if isinstance(receiver, exp.Identifier) else []
+    while node.parent:
+        if isinstance(node.parent, exp.Dot) and node.arg_key == "this" and isinstance(node.parent.expression, exp.Func):
+            return [first, *reversed(path)]
+        node = node.parent
+    return []
 
 
 def _is_loop_variable(node: exp.Expr, name: str) -> bool:

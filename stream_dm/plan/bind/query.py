@@ -6,7 +6,7 @@ from dataclasses import replace
 from sqlglot import exp
 
 from stream_dm.plan.bind.functions import is_constant
-from stream_dm.plan.bind.grouping import aggregates_in, group, references, with_bounds
+from stream_dm.plan.bind.grouping import aggregates_in, filtered_early, group, grouped_select, with_bounds
 from stream_dm.plan.bind.names import Item, Names, require_distinct_names
 from stream_dm.plan.bind.over import frames
 from stream_dm.plan.bind.relation import Context, Field, Relation, conjuncts
@@ -77,19 +77,15 @@ def _select(context: Context, query: exp.Select) -> Relation:
     qualify = _clause(query, "qualify", names)
     later = [*outputs, *filter(None, (having, qualify))]
     if query.args.get("group") or having or aggregates_in(later):
-        where, afterwards = _split_where(relation, where)
-        relation = context.filtered(with_bounds(context, relation, where), where)
-        relation = group(context, relation, keys, later + afterwards, query)
-        relation = context.filtered(relation, [*afterwards, *conjuncts(having)])
+        relation = context.filtered(grouped_select(context, relation, where, keys, later, query), conjuncts(having))
     elif "emit" in query.meta and not query.args.get("distinct"):
         raise SqlError("EMIT EVERY is for a query with GROUP BY or an aggregate.", query.meta["emit"])
     else:
-        relation = context.filtered(with_bounds(context, relation), where)
+        relation, late = filtered_early(context, relation, where)
+        relation = context.filtered(with_bounds(context, relation), late)
     relation = context.filtered(frames(context, relation, later), conjuncts(qualify))
     relation = unnest_in_select(context, relation, outputs)
-    if distinct := query.args.get("distinct"):
-        if distinct.args.get("on"):
-            raise SqlError("DISTINCT ON is not supported.", distinct)
+    if query.args.get("distinct"):
         relation = group(context, relation, [tree.copy() for tree in outputs], outputs, query)
     return _projected(context, relation, items)
 
@@ -136,16 +132,6 @@ def _group_keys(context: Context, query: exp.Select, names: Names, items: Sequen
             else:
                 raise SqlError(f"GROUP BY takes the number of a column, from 1 to {len(items)}.", key)
     return keys
-
-
-def _split_where(relation: Relation, conditions: list[exp.Expr]) -> tuple[list[exp.Expr], list[exp.Paren]]:
-    """The conditions on rows, and those on the bounds of the window alone, which wait until rows are grouped."""
-    bounds = set(relation.window.bounds.values()) - relation.node.columns if relation.window else set()
-    waits = [bool(references([c], bounds)) and not references([c], relation.node.columns) for c in conditions]
-    return (
-        [condition for condition, later in zip(conditions, waits, strict=True) if not later],
-        [exp.Paren(this=condition.copy()) for condition, later in zip(conditions, waits, strict=True) if later],
-    )
 
 
 def _projected(context: Context, relation: Relation, items: Sequence[Item]) -> Relation:

@@ -47,6 +47,7 @@ class Relation:
     slide: int | None = None
     """The time between the results of the last window."""
     window: Windowing | None = None
+    """Only between FROM and GROUP BY. Its bounds are among the fields, but the node does not have them yet."""
 
     @property
     def visible(self) -> list[Field]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from stream_dm.plan.bind.functions import function_name
+from stream_dm.plan.bind.grouping import bounds_in, with_bounds
 from stream_dm.plan.bind.names import Names
 from stream_dm.plan.bind.relation import Context, Field, Relation
 from stream_dm.plan.expressions import Column, digest, type_name
@@ -34,6 +35,8 @@ def unnest_in_from(context: Context, relation: Relation, call: exp.Unnest) -> Re
     if call.args.get("offset"):
         raise SqlError("WITH ORDINALITY is not supported. Number the list: [(x, i) FOR x, i IN list].", call)
     tree = Names(context.scalars, relation.fields).resolve(_only_argument(call))
+    if bounds_in(relation, [tree]):
+        relation = with_bounds(context, relation)
     relation, item = _unnested(context, relation, tree)
     name = next(iter(call.alias_column_names), call.alias or "unnest")
     return replace(relation, fields=(*relation.fields, Field(name, item, call.alias.lower())))

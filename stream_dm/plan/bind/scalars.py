@@ -10,18 +10,35 @@ from sqlglot import exp
 from stream_dm.duck import sql_type
 from stream_dm.errors import did_you_mean
 from stream_dm.options import parse_duration
-from stream_dm.plan.bind.functions import FRAME_FUNCTIONS, check_construct, function_name, is_aggregate, is_constant
-from stream_dm.plan.expressions import Column, Expression, digest, type_name
-from stream_dm.plan.probe import ProbeFailure, probe
+from stream_dm.plan.bind.functions import FRAME_FUNCTIONS, check_construct, function_name, is_aggregate
+from stream_dm.plan.expressions import Column, Expression, as_users_write, digest, type_name
+from stream_dm.plan.probe import ProbeFailure, type_of, value_of
 from stream_dm.sql.dialect import Reference, arguments_given, to_sql
 from stream_dm.sql.errors import SqlError, blame, offset_of
 from stream_dm.sql.secrets import Environment
 
-MAX_EXPANDED_NODES = 100_000
+MAX_EXPANDED_NODES = 50_000
+MAX_DEPTH = 400
 
 _TYPE_NAMES = ("BOOLEAN", "INT", "BIGINT", "DOUBLE", "DECIMAL", "TEXT", "VARCHAR", "TIMESTAMP", "DATE", "STRUCT")
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.In, exp.Between)
-_MOST_PROBES = 100
+# These compute their operands in every row.
+_EAGER = (
+    exp.Paren,
+    exp.Cast,
+    exp.Neg,
+    exp.Add,
+    exp.Sub,
+    exp.Mul,
+    exp.Div,
+    exp.EQ,
+    exp.NEQ,
+    exp.GT,
+    exp.GTE,
+    exp.LT,
+    exp.LTE,
+)
+_MOST_PROBES = 50
 
 
 class Scalars:
@@ -60,7 +77,7 @@ class Scalars:
         lineage, parts, text = self.lineages(tree)[id(tree)], self._parts(tree), self.text(tree)
         if lineage not in self._types:
             self._types[lineage] = self._type(tree, parts)
-        return Expression(Column(lineage, self._types[lineage], name or text), parts, text)
+        return Expression(Column(lineage, self._types[lineage], name or text), parts, text, self._casts(tree))
 
     def condition(self, tree: exp.Expr) -> Expression:
         expression = self.expression(tree)
@@ -83,7 +100,7 @@ class Scalars:
         for node in tree.walk():
             check_construct(node)
         try:
-            return _plain(probe(self.expression(tree).parts)[0].as_py(), tree)
+            return _plain(value_of(self.expression(tree).parts).as_py(), tree)
         except (ProbeFailure, OverflowError, ValueError) as failure:
             raise SqlError(f"This is not a usable value: {failure}", tree) from None
 
@@ -141,54 +158,64 @@ class Scalars:
         pieces = to_sql(tree).split("\0")
         return tuple(self._columns[piece] if index % 2 else piece for index, piece in enumerate(pieces))
 
+    def _casts(self, tree: exp.Expr) -> tuple[tuple[Column, str], ...]:
+        casts = []
+        for node in tree.dfs(prune=lambda node: type(node) not in _EAGER):
+            if type(node) is exp.Cast and isinstance(node.this, Reference) and not node.to.args.get("nested"):
+                column = self._columns[node.this.this]
+                casts += [(column, str(self._parts(node.to)[0]))] * (column.type == pa.string())
+        return tuple(casts)
+
     def _type(self, tree: exp.Expr, parts: tuple[str | Column, ...]) -> pa.DataType:
         try:
-            kind = probe(parts).type
-        except ProbeFailure:
-            kind = self._type_after_failure(tree, parts)
+            kind = type_of(parts)
+        except ProbeFailure as failure:
+            raise self._blamed(tree, str(failure)) from None
+        self._check_typed_text(tree)
         try:
             # This is how it will run. It also turns the type of a bare NULL into a real one.
-            return probe(("TRY(CAST(", *parts, f" AS {sql_type(kind)}))"), rows=0).type
+            return type_of(("TRY(CAST(", *parts, f" AS {sql_type(kind)}))"))
         except (ProbeFailure, KeyError):
             raise SqlError("A column cannot hold a value of this type. CAST it to another.", tree) from None
 
-    def _type_after_failure(self, tree: exp.Expr, parts: tuple[str | Column, ...]) -> pa.DataType:
-        """Refuses an expression that would fail on every row, but not one that fails on a row of NULLs."""
-        try:
-            kind = probe(parts, rows=0).type
-        except ProbeFailure as failure:
-            culprit, message = self._culprit(tree, str(failure), rows=0)
-            unknown = (
-                t for t in culprit.find_all(exp.DataType) if t.is_type(exp.DType.USERDEFINED) or t.args.get("kind")
-            )
-            if unknown_type := next(unknown, None):
-                name = to_sql(unknown_type)
-                raise SqlError(f"There is no type {name}.{did_you_mean(name, _TYPE_NAMES)}", unknown_type) from None
-            raise SqlError(message, culprit) from None
-        culprit, message = self._culprit(tree, self._failure(tree, rows=1), rows=1)
-        compares_with_text = isinstance(culprit, _COMPARISONS) and any(c.is_string for c in culprit.iter_expressions())
-        if (is_constant(culprit) or compares_with_text) and not culprit.find_ancestor(exp.Case, exp.If, exp.Anonymous):
-            raise SqlError(message, culprit)
-        return kind
-
-    def _culprit(self, tree: exp.Expr, message: str, rows: int) -> tuple[exp.Expr, str]:
-        """The innermost part of a failing expression that fails by itself, and why."""
+    def _blamed(self, tree: exp.Expr, message: str) -> SqlError:
+        """Points at the innermost part of an expression that DuckDB refuses by itself."""
+        for kind in tree.find_all(exp.DataType):
+            if kind.is_type(exp.DType.USERDEFINED) or kind.args.get("kind"):
+                return SqlError(f"There is no type {to_sql(kind)}.{did_you_mean(to_sql(kind), _TYPE_NAMES)}", kind)
         parts = tree.dfs(prune=lambda node: isinstance(node, exp.Lambda | exp.Comprehension))
         culprit = tree
         for part in islice(filter(_stands_alone, parts), 1, _MOST_PROBES):
-            if _is_within(part, culprit) and (failure := self._failure(part, rows)):
-                culprit, message = part, failure
-        return culprit, message
+            try:
+                if _is_within(part, culprit):
+                    type_of(self._parts(part))
+            except ProbeFailure as failure:
+                culprit, message = part, str(failure)
+        return SqlError(message, culprit)
 
-    def _failure(self, tree: exp.Expr, rows: int) -> str:
-        try:
-            probe(self._parts(tree), rows)
-        except ProbeFailure as failure:
-            return str(failure)
-        return ""
+    def _check_typed_text(self, tree: exp.Expr) -> None:
+        """Text that is cast, or compared with a column, must be a value of that type, or every row would fail."""
+        for node in tree.find_all(exp.Cast, *_COMPARISONS):
+            operands = [operand.unnest() for operand in node.iter_expressions() if operand.arg_key != "field"]
+            kinds = [sql_type(self._columns[o.this].type) for o in operands if isinstance(o, Reference)]
+            if type(node) is exp.Cast:
+                kinds = [str(self._parts(node.to)[0])]
+            if kinds and kinds[0] != "VARCHAR" and not _is_guarded(node):
+                for text in (operand for operand in operands if operand.is_string):
+                    try:
+                        value_of(("CAST(", *self._parts(text), f" AS {kinds[0]})"))
+                    except ProbeFailure:
+                        raise SqlError(f"This text is not a valid {as_users_write(kinds[0])}.", text) from None
 
 
 def _require_scalar(tree: exp.Expr) -> None:
+    level = [tree]
+    for _ in range(MAX_DEPTH):
+        level = [part for node in level for part in node.iter_expressions()]
+    if level:
+        raise SqlError(
+            f"This expression is over {MAX_DEPTH} operators deep. Use IN (..), or split it over views.", tree
+        )
     for node in tree.walk():
         name = function_name(node)
         if isinstance(node, exp.Window):
@@ -199,6 +226,16 @@ def _require_scalar(tree: exp.Expr) -> None:
             raise SqlError(f"The aggregate {name}() cannot be used here. Use HAVING, or compute it in a view.", node)
         if name == "unnest":
             raise SqlError("unnest() can stand only in the SELECT list or in FROM.", node)
+
+
+def _is_guarded(node: exp.Expr) -> bool:
+    """Whether it may never be computed, or may fail unharmed."""
+    while node.parent:
+        inner, node = node, node.parent
+        is_branch = isinstance(node, exp.If | exp.Case) and inner.arg_key in ("true", "false", "default")
+        if is_branch or function_name(node) in ("try", "coalesce", "ifnull"):
+            return True
+    return False
 
 
 def _stands_alone(node: exp.Expr) -> bool:

@@ -89,10 +89,10 @@ class Window(Logical):
 
     @property
     def signature(self) -> Hashable:
-        return self.identity, self.shape
+        return self.identity, self.shape, *self.bounds.values()
 
     def merged(self, other: Self) -> Self:
-        return replace(self, bounds={**self.bounds, **other.bounds}, calls={**self.calls, **other.calls})
+        return replace(self, calls={**self.calls, **other.calls})
 
     def pruned(self, wanted: Collection[Column]) -> Self:
         return replace(self, calls={output: call for output, call in self.calls.items() if output in wanted})
@@ -114,14 +114,12 @@ class Window(Logical):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class RowWindows(Logical):
-    """Each row once for every time window that covers it."""
+    """Each row once for every time window that covers it, when that window closes."""
 
+    identity: str
     shape: Shape
     bounds: Mapping[str, Column]
     offset: int
-
-    needs_order = False
-    filters_pass = True
 
     @property
     def makes(self) -> Sequence[Column]:
@@ -133,19 +131,17 @@ class RowWindows(Logical):
 
     @property
     def signature(self) -> Hashable:
-        return self.shape
-
-    def pruned(self, wanted: Collection[Column]) -> Self | None:
-        return self if self.shape.size != self.shape.slide or any(c in wanted for c in self.makes) else None
+        return tuple(self.bounds.values())
 
     def describe(self) -> str:
         return f"RowWindows {self.shape.describe()}"
 
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
-        edge, shape = lowering.settled(self, edges[0], BOUNDS), self.shape
+        # Its state is whole rows, so the columns are part of what it computes.
+        held = sorted(self.needs(lowering.wanted[self]), key=lambda column: column.lineage)
+        names, shape = unique_names(held, BOUNDS), self.shape
+        edge = lowering.exactly(self, edges[0], {name: column for column, name in names.items()})
         with blame(self.offset):
-            operator = windows.RowWindows(
-                edge.schema, shape.time.named(edge.names), shape.size, shape.slide, shape.timezone
-            )
-        node = lowering.add(self, operator, [edge], "row windows")
-        return Edge(node, {**edge.names, **{column: name for name, column in self.bounds.items()}})
+            operator = windows.RowWindows(edge.schema, shape.time.named(names), shape.size, shape.slide, shape.timezone)
+        node = lowering.add(self, operator, [edge], "window", digest(self.identity, [c.lineage for c in held]))
+        return Edge(node, {**names, **{column: name for name, column in self.bounds.items()}})

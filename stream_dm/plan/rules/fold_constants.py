@@ -9,7 +9,7 @@ from dataclasses import replace
 from stream_dm.plan.expressions import Column, Expression
 from stream_dm.plan.logical.base import Logical, Roots, rewrite
 from stream_dm.plan.logical.scalar import Compute, Filter
-from stream_dm.plan.probe import ProbeFailure, probe
+from stream_dm.plan.probe import ProbeFailure, value_of
 
 
 def fold_constants(roots: Roots) -> Roots:
@@ -28,6 +28,6 @@ def fold_constants(roots: Roots) -> Roots:
 
 def _always_holds(condition: Expression) -> bool:
     try:
-        return not condition.columns and probe(condition.parts).to_pylist() == [True]
+        return not condition.columns and value_of(condition.parts).as_py() is True
     except ProbeFailure:
         return False

@@ -1,0 +1,86 @@
+"""State is found by what a node computes, so edits that keep the computation keep the identity."""
+
+import pytest
+
+from stream_dm.plan.compile import compile_plan
+from tests.plan.driver import TOPIC, plan_of
+
+PIPELINE = f"""{TOPIC}
+CREATE VIEW clean AS SELECT *, x * 2 AS y FROM s WHERE n > 0 AND k <> 'test';
+CREATE VIEW features AS SELECT *, avg(y + 1) OVER w AS usual FROM clean
+WINDOW w AS (PARTITION BY k ORDER BY ts RANGE INTERVAL '1' HOUR PRECEDING);
+CREATE MODEL m ON features USING kmeans(k => 3) FEATURES (x, usual);
+CREATE ALERT far BY (k) AS SELECT k, distance FROM m WHERE distance > 3;
+CREATE METRIC spend AS SELECT sum(x) AS value FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY window_start;
+"""
+
+
+def identities(sql, **options):
+    nodes = [node for node in compile_plan(sql, "q.sql", **options).nodes if node.identity]
+    found = {node.kind: node.identity for node in nodes}
+    return found | {f"{node.kind} parts": set(node.parts) for node in nodes if node.parts}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("distance > 3", "distance > 4", set()),
+        ("features", "Renamed", set()),
+        ("usual", "mean_y", set()),
+        ("y + 1", "(X*2) /* the same */ + (1)", set()),
+        ("n > 0 AND k <> 'test'", "k != 'test' AND n > 0", set()),
+        ("'1' HOUR", "'60 minutes'", set()),
+        ("localhost:9092", "127.0.0.1:19092", set()),
+        ("id BIGINT,", "extra TEXT, id INT,", set()),
+        ("AS ts)", "AS ts - INTERVAL '5' SECOND)", set()),
+        ("x * 2 AS y", "x * 2 AS y, n + 1 AS unused", set()),
+        ("AS usual", "AS usual, max(x) OVER (PARTITION BY n ROWS 5 PRECEDING) AS unused", set()),
+        ("sum(x) AS", "sum(x) + max(n + 1) AS", {"window parts"}),
+        ("window_start;", "window_end HAVING sum(x) > 5;", set()),
+        ("x * 2", "x * 3", {"frame parts", "model"}),
+        ("x DOUBLE", "x BIGINT", {"frame parts", "model", "window parts"}),
+        ("n > 0", "n > 1", {"frame", "model"}),
+        ("'1' HOUR", "'2' HOUR", {"frame", "model"}),
+        ("PARTITION BY k", "PARTITION BY n", {"frame", "model"}),
+        ("k => 3", "k => 4", {"model"}),
+        ("(x, usual)", "(x, usual) LEARN WHERE x < 9", {"model"}),
+        ("'1' MINUTE", "'2' MINUTE", {"window"}),
+        ("SELECT k, distance", "SELECT n AS k, distance", {"alert"}),
+    ],
+)
+def test_an_edit_changes_only_what_it_affects(old, new, changed):
+    assert old in PIPELINE
+    before, after = identities(PIPELINE), identities(PIPELINE.replace(old, new))
+    assert {kind for kind in before if before[kind] != after[kind]} == changed
+
+
+def test_the_optimizer_changes_no_identity():
+    assert identities(PIPELINE) == identities(PIPELINE, optimize=False)
+
+
+def test_identities_are_those_that_saved_state_has():
+    found = identities(PIPELINE)
+    assert [found["frame"], found["window"], found["model"]] == [
+        "a8cbe830f4f2d8425f1c9d9a",
+        "5b03980b34e8cf68b403a063",
+        "a0e4d3c893fceb1e3f98aeb8",
+    ]
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_nodes_that_compute_the_same_are_shared_or_told_apart(optimize):
+    query = "SELECT {} FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY window_start;"
+    sql = "".join(query.format(call) for call in ("sum(x)", "sum(x)", "max(x)", "max(x + 1)"))
+    sql += "".join(f"CREATE MODEL {name} ON s USING kmeans FEATURES (x);" for name in "ab")
+    found = [node.identity for node in compile_plan(TOPIC + sql, "q.sql", optimize=optimize).nodes if node.identity]
+    assert len(set(found)) == len(found) == (4 if optimize else 6)
+
+
+def test_a_stream_is_known_by_its_topic_or_path():
+    def identity(url):
+        return plan_of("SELECT * FROM s", sources={"s": url}).streams[0].identity
+
+    assert identity("kafka://localhost:1/s") == identity("kafka://127.0.0.1:2,localhost:3/s")
+    assert identity("a.csv") == identity("./a.csv")
+    urls = ["kafka://localhost/s", "kafka://localhost/t", "a.csv", "b.csv", "generate://sensors", "generate://baskets"]
+    assert len({identity(url) for url in urls}) == len(urls)

@@ -1,0 +1,183 @@
+"""A mistake is shown with its place and a way out, and never as a traceback."""
+
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stream_dm.errors import UsageError
+from stream_dm.plan.compile import compile_plan
+from tests.plan.driver import FILE, TOPIC, plan_of
+
+MINUTES = "TUMBLE(s, ts, INTERVAL 1 MINUTE)"
+
+# » marks where the caret must point.
+MISTAKES = {
+    "SELECT »idd FROM s": "Did you mean id?",
+    "SELECT * FROM »ss": "Did you mean s?",
+    "SELECT »t.id FROM s": "no input or column named t",
+    "SELECT geo.»latt FROM s": "Did you mean lat?",
+    "SELECT * EXCLUDE (»tagz) FROM s": "Did you mean tags?",
+    "SELECT * FORM »s": "Did you mean FROM?",
+    "SELECT id FROM s WHERE»": "the statement ends here",
+    "SELECT id FROM s »SELECT x FROM s": "semicolon",
+    "SELECT »'abc FROM s": "never closed",
+    "SELECT id FROM s WHERE k = »\u2018a\u2019": "curly quote",
+    'SELECT id FROM s WHERE k = »"zzz"': "single quotes",
+    "SELECT id FROM s WHERE x > »${LIMIT}": "inside a string",
+    "SELECT id FROM s WHERE k = »'${STREAM_DM_UNSET}'": "STREAM_DM_UNSET is not set",
+    "SELECT id FROM s WHERE ts > »'2024-13-01'": "not a valid TIMESTAMP",
+    "SELECT id FROM s WHERE »k": "this is TEXT",
+    "SELECT 1 + »upper(x) FROM s": "upper(DOUBLE)",
+    "SELECT n + »'a'::INT FROM s": "not a valid INT",
+    "SELECT »uper(k) FROM s": "Did you mean upper?",
+    "SELECT x::»DOUBEL FROM s": "Did you mean DOUBLE?",
+    "SELECT id, »x AS ID FROM s": "Two columns are named ID",
+    "SELECT id FROM s WHERE »sum(x) > 1": "HAVING",
+    "SELECT id FROM s WHERE »lag(x) OVER () > 1": "QUALIFY",
+    "SELECT id FROM s WHERE id IN (SELECT »1)": "only in FROM",
+    "SELECT * FROM »read_csv('secret.csv')": "CREATE STREAM",
+    "SELECT k, count(*) FROM s GROUP BY »k": "EMIT EVERY INTERVAL",
+    "SELECT »DISTINCT k FROM s": "a stream that has none",
+    "SELECT »median(x) OVER () FROM s": "keep every row for ever",
+    "SELECT »array_agg(x) FROM s EMIT EVERY INTERVAL 1 SECOND": "keep every row for ever",
+    f"SELECT k, »x FROM {MINUTES} GROUP BY k, window_start": "must be in GROUP BY",
+    f"SELECT k FROM »{MINUTES} GROUP BY k": "Add window_start",
+    f"SELECT k FROM {MINUTES} GROUP BY »2": "from 1 to 1",
+    f"SELECT count(*) FROM {MINUTES} GROUP BY window_end EMIT EVERY »INTERVAL 1 SECOND": "emits when it closes",
+    "SELECT count(*) FROM s GROUP BY »TUMBLE(ts, INTERVAL 1 MINUTE)": "A window goes in FROM",
+    "SELECT * FROM »TUMBEL(s, ts, INTERVAL 1 MINUTE)": "Did you mean TUMBLE?",
+    "SELECT * FROM »SESSION(s, ts, INTERVAL 1 MINUTE)": "needs GROUP BY",
+    "SELECT * FROM TUMBLE(s, »x, INTERVAL 1 MINUTE)": "Use ts",
+    "SELECT * FROM TUMBLE(s, ts, »60)": "INTERVAL '10' SECOND",
+    "SELECT * FROM TUMBLE(s, ts, »INTERVAL 1 MONTH)": "Use days",
+    "SELECT * FROM TUMBLE(s, ts, INTERVAL 1 DAY, timezone => »'Europe/Berln')": "Europe/Berlin?",
+    "SELECT * FROM HOP(s, ts, »INTERVAL 5 MINUTE, INTERVAL 1 MINUTE)": "slide comes first",
+    "SELECT sum(x) OVER (ORDER BY »ts DESC) FROM s": "order of time",
+    "SELECT sum(x) OVER (ROWS BETWEEN 1 PRECEDING AND »1 FOLLOWING) FROM s": "have not come yet",
+    "SELECT sum(x) OVER »lst FROM s WINDOW last AS ()": "Did you mean last?",
+    "SELECT »lead(x) OVER () FROM s": "lag()",
+    "SELECT »sum(k) OVER () FROM s": "takes numbers",
+    "SELECT id FROM s USING SAMPLE »10": "not supported",
+    "CREATE »STRAEM t (a INT) FROM 't.csv'": "Did you mean STREAM?",
+    "CREATE VIEW »S AS SELECT 1": "is taken",
+    "SELECT * FROM »v; CREATE VIEW v AS SELECT * FROM s": "not defined yet",
+    "CREATE VIEW »v AS SELECT * FROM s": "nothing to run",
+    "CREATE STREAM t (a INT »b INT) FROM 't.csv'": "a comma",
+    "CREATE STREAM t (a »INTT) FROM 't.csv'": "Did you mean INT?",
+    "CREATE STREAM t (a INT, »A TEXT) FROM 't.csv'": "Two columns",
+    "CREATE STREAM t (»_key TEXT) FROM 't.csv'": "without declaring",
+    "CREATE STREAM t (a INT, WATERMARK FOR »a AS a) FROM 't.csv'": "needs a TIMESTAMP",
+    "CREATE STREAM t (a INT) FROM »'kafak://localhost/t'": "Did you mean kafka?",
+    "CREATE STREAM t (a INT) FROM 't.csv' WITH (»delimter = ';')": "Did you mean delimiter?",
+    "CREATE STREAM t (a INT) FROM 't.csv' WITH (sort = true, »idle = 5)": "duration",
+    "CREATE STREAM t (a TIMESTAMP) FROM 't.csv'; SELECT count(*) OVER (ORDER BY »a) FROM t": "WATERMARK FOR a",
+    "CREATE MODEL m ON s USING »kmean FEATURES (x)": "Did you mean kmeans?",
+    "CREATE MODEL m ON s USING kmeans(»k => -1) FEATURES (x)": "k: ",
+    "CREATE MODEL m ON s USING naive_bayes FEATURES (x, »k) LABEL k": "is the label",
+    "CREATE VIEW v AS SELECT x AS Distance FROM s; CREATE MODEL m ON »v USING kmeans FEATURES (*)": "RENAME",
+    "CREATE ALERT a BY (»kk) AS SELECT k FROM s": "Did you mean k?",
+    "CREATE ALERT a AS SELECT k FROM s; SELECT * FROM »a": "cannot be read",
+    "CREATE METRIC »m AS SELECT k FROM s": "named value",
+}
+
+
+@pytest.mark.parametrize(("marked", "advice"), MISTAKES.items())
+def test_a_mistake_has_its_place_and_advice(marked, advice):
+    with pytest.raises(UsageError) as raised:
+        plan_of(marked.replace("»", ""), TOPIC)
+    message, line, caret = str(raised.value).split("\n")
+    assert message.startswith(f"query.sql:2:{marked.index('»') + 1}: ")
+    assert advice in message
+    assert marked.partition("»")[2].startswith(line[caret.index("^") :][:20])
+
+
+UNREPEATABLE = """
+random() now() uuid() today() current_timestamp current_date localtime current_user version() age(ts) ts.age()
+current_setting('threads') getvariable('a') nextval('a') ago(ts-ts) sleep_ms(1) pg_sleep(1) "random"()
+[random()for/**/t/**/in(tags)]
+"""
+
+
+@pytest.mark.parametrize("call", UNREPEATABLE.split())
+def test_what_would_not_replay_is_refused(call):
+    for sql in (f"SELECT {call} FROM s", f"CREATE STREAM t (ts TIMESTAMP, tags INT[], c AS {call}) FROM 't.csv'"):
+        with pytest.raises(UsageError, match="a replay would give other results"):
+            plan_of(sql)
+
+
+def test_a_query_may_wait_for_the_end_of_a_topic_that_is_read_to_its_end():
+    assert compile_plan(TOPIC + "SELECT count(*) FROM s", "q.sql", until_end=True).destinations
+
+
+def test_files_as_editors_save_them():
+    sql = "\ufeff-- it's a comment\r\n" + FILE.replace("\n", "\r\n") + ";; /* ; */\tselect ID -- why\r\nfrom S"
+    assert [end.name for end in compile_plan(sql, "q.sql").destinations] == ["select_1"]
+    with pytest.raises(UsageError) as raised:
+        compile_plan(sql.replace("ID", "IDD"), "q.sql")
+    assert str(raised.value).splitlines()[1:] == ["  ;; /* ; */ select IDD -- why", " " * 20 + "^"]
+
+
+@pytest.mark.parametrize(
+    ("sql", "refusal"),
+    [
+        ("-- " + "x" * 1_000_000, "longer than the limit"),
+        (f"SELECT {'(' * 500}1{')' * 500} FROM s", "nest deeper"),
+        (f"SELECT {'NOT ' * 5000} TRUE FROM s", "nests too deeply"),
+        (f"SELECT x{' + x' * 3000} FROM s", "operators deep"),
+        (f"SELECT x AS a0, {', '.join(f'a{i} + a{i} AS a{i + 1}' for i in range(60))} FROM s", "repeat each other"),
+        ("SELECT\0 1", "UTF-8"),
+    ],
+    ids=range(6),
+)
+def test_limits(sql, refusal):
+    with pytest.raises(UsageError, match=refusal) as raised:
+        plan_of(sql)
+    assert len(str(raised.value)) < 600
+
+
+def test_a_long_chain_of_views_does_not_blow_up():
+    views = "".join(f"CREATE VIEW v{i + 1} AS SELECT x + x AS x FROM v{i} WHERE x <> {i};" for i in range(100))
+    assert len(plan_of(f"CREATE VIEW v0 AS SELECT x FROM s; {views} SELECT * FROM v100").nodes) < 40
+
+
+def documented_files():
+    return re.findall(r"(?s)```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/sql.md").read_text())
+
+
+@pytest.mark.parametrize("sql", documented_files(), ids=lambda sql: sql[14:40])
+def test_the_reference_compiles(sql):
+    assert compile_plan(sql, "docs.sql").streams
+
+
+def damaged(rng, sources):
+    words = re.findall(r"'[^']*'|\w+|\S", rng.choice(sources))
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        at = rng.randrange(len(words))
+        others = re.findall(r"'[^']*'|\w+|\S", rng.choice(sources))
+        start = rng.randrange(len(others))
+        words[at : at + rng.choice([0, 1, 1, 2])] = others[start : start + rng.choice([0, 1, 1, 3])]
+    return re.sub(r"([=<>:|-]) (?=[=>:|])", r"\1", " ".join(words))
+
+
+@pytest.mark.parametrize("rounds", [400, pytest.param(30_000, marks=pytest.mark.soak)])
+def test_damaged_sql_compiles_or_is_refused(rounds):
+    rng = random.Random(rounds)
+    sources = [re.sub("--.*", "", sql) for sql in documented_files()] + [sql.replace("»", "") for sql in MISTAKES]
+    refusals = []
+    for _ in range(rounds):
+        try:
+            plan_of(damaged(rng, sources))
+        except UsageError as error:
+            refusals.append(str(error))
+    assert rounds / 2 < len(refusals) < rounds
+    assert all(re.match(r"query.sql:\d+:\d+: ", refusal) for refusal in refusals)
+
+
+def test_compiling_needs_no_numba():
+    script = "import sys; from stream_dm.plan.compile import compile_plan; compile_plan(sys.argv[1], 'q')"
+    sql = FILE + f"CREATE MODEL m ON s USING kmeans FEATURES (x); SELECT sum(x) FROM {MINUTES} GROUP BY window_end"
+    assert subprocess.run([sys.executable, "-c", f"{script}; sys.exit('numba' in sys.modules)", sql]).returncode == 0
