@@ -86,8 +86,10 @@ CHECKS = {
     "wavelet_synopsis": is_best_synopsis,
 }
 
-# DuckDB has no average of booleans, and what its covariance makes of an infinity depends on the order of rows.
-UNLIKE_DUCKDB = {("avg", "boolean")} | {(name, "not finite") for name in ("covar_pop", "covar_samp", "regr_intercept")}
+# DuckDB has no average of booleans, and these four do not always give NaN for an infinity.
+UNLIKE_DUCKDB = {("avg", "boolean")} | {
+    (name, "not finite") for name in ("covar_pop", "covar_samp", "regr_intercept", "stddev_pop")
+}
 
 
 class Case:

@@ -88,7 +88,7 @@ def test_making_aggregates_does_not_import_numba():
 import sys, pyarrow as pa
 from stream_dm.aggregates.registry import AGGREGATES, make_aggregate
 for name, entry in AGGREGATES.items():
-    type = pa.bool_() if "bool" in name else pa.float64()
+    type = pa.bool_() if name.startswith(("bool", "count")) else pa.float64()
     make_aggregate(name, [type] * entry.columns, [1] * len(entry.constants))
 sys.exit("numba" in sys.modules)
 """
