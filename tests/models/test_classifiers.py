@@ -128,6 +128,13 @@ def test_units_and_offsets_do_not_matter(name, random):
 
 
 @every_classifier
+def test_one_wild_value_does_not_spoil_a_feature(name, random):
+    columns = two_clouds(random)
+    columns["signal"][500] = 1e15
+    assert accuracy(run(name, columns), 1000) > 0.88
+
+
+@every_classifier
 def test_awkward_features_give_probabilities_that_sum_to_one(name, random):
     label = random.integers(0, 3, 150)
     columns = {f"tiny{j}": random.normal(label, 1) * 1e-6 for j in range(200)}

@@ -46,7 +46,7 @@ def handbook(data_dir, before):
     query = f"""
         SELECT epoch_us(ts) AS time, card, {", ".join(features)}, is_fraud AS label
         FROM read_parquet(?) WHERE ts < ?::DATE ORDER BY ts, id"""
-    result = duckdb.execute(query, [str(data_dir / "handbook_transactions.parquet"), before])
+    result = duckdb.sql(query, params=[str(data_dir / "handbook_transactions.parquet"), before])
     (rows,) = result.to_arrow_table().combine_chunks().to_batches()
     return numbers(rows["time"]), numbers(rows["card"]), rows.drop_columns(["time", "card"])
 

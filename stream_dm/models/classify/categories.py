@@ -62,10 +62,8 @@ def category_cells(plan: Expansion, state: Array) -> int:
 
 @kernel
 def expand_categories(plan: Expansion, state: Array, features: Array) -> None:
-    """Fills `plan.x`."""
+    """Fills the columns of `plan.x` after the plain ones."""
     x = plan.x
-    for j in range(plan.plain):
-        x[j] = features[j]
     for text in range(plan.texts):
         value = features[plan.plain + text]
         missing = value != value

@@ -22,6 +22,7 @@ class Classifier:
             boolean=boolean_label,
             balanced=parameters.class_weight == "balanced",
             calibrate=parameters.calibrate,
+            numbers=encoder.numbers,
             expansion=expansion,
             scores=np.zeros(MAX_CLASSES),
             shares=np.zeros(MAX_CLASSES),

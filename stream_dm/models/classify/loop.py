@@ -21,13 +21,15 @@ from stream_dm.models.classify.categories import (
 from stream_dm.models.classify.labels import TRUE
 from stream_dm.models.classify.learner import IMPOSSIBLE, Example, cells, explain, learn, score
 from stream_dm.models.classify.scores import highest, sigmoid, softmax
-from stream_dm.models.moments import add_to_moments, moments_at
+from stream_dm.models.moments import NO_SPREAD, add_to_moments, moments_at
 
 # A key's summary: these cells, the moments of the features, and then each class's code and weight.
 _LEARNED, _CLASSES, _TOTAL, _PREVIOUS, _MAJORITY, _CALIBRATION = range(6)
 _MOMENTS = _CALIBRATION + CALIBRATION_CELLS
 _CODE, _WEIGHT = range(2)
 _MOMENTS_KEEP = 1 - 1e-5
+_MOST_DEVIATIONS = 50.0
+_ROWS_TO_KNOW_SPREAD = 30
 
 
 class Events(NamedTuple):
@@ -64,6 +66,7 @@ class Setup(NamedTuple):
     boolean: bool
     balanced: bool
     calibrate: bool
+    numbers: int
     expansion: Expansion
     scores: Array
     shares: Array
@@ -81,9 +84,9 @@ def run_events(
     model: Any, setup: Setup, stores: Stores, features: Array, events: Events, verdicts: Verdicts, start: int
 ) -> int:
     """Gives the first event not yet run, which comes before the end when a store needs room."""
-    plan, scores = setup.expansion, setup.scores
+    plan, scores, x = setup.expansion, setup.scores, setup.expansion.x
     summaries, categories, models = stores
-    width = len(plan.x)
+    width = len(x)
     listed = _MOMENTS + 3 * width
     for event in range(start, len(events.rows)):
         slot = events.slots[event]
@@ -96,14 +99,15 @@ def run_events(
             return event
         summary, state = summaries.memory[span(summaries, slot)], models.memory[span(models, slot)]
         known = summary[listed:]
-        x = given = features[events.rows[event]]
+        given = features[events.rows[event]]
         if plan.texts:
             if not reserve(categories, slot, category_cells(plan, categories.memory[span(categories, slot)])):
                 return event
             expand_categories(plan, categories.memory[span(categories, slot)], given)
-            x = plan.x
 
-        _, means, variances = moments_at(summary, _MOMENTS, width)
+        counts, means, variances = moments_at(summary, _MOMENTS, width)
+        for j in range(plan.plain):
+            x[j] = _tamed(given[j], counts[j], means[j], variances[j]) if j < setup.numbers else given[j]
         example = Example(x, means, variances, classes, learned)
         score(model, state, example, scores)
         backed, odds, chance = _judge(setup, summary, classes)
@@ -135,6 +139,15 @@ def run_events(
             if plan.texts:
                 learn_categories(plan, categories.memory[span(categories, slot)], given, label, events.weights[event])
     return len(events.rows)
+
+
+@inline
+def _tamed(value: float, count: float, mean: float, variance: float) -> float:
+    """Pulls in a wild value, such as a sentinel, which would otherwise swamp its feature's variance for good."""
+    gap = value - mean
+    if gap * gap > _MOST_DEVIATIONS**2 * variance and variance > NO_SPREAD and count > _ROWS_TO_KNOW_SPREAD:
+        return mean + math.copysign(_MOST_DEVIATIONS * math.sqrt(variance), gap)
+    return value
 
 
 @inline
