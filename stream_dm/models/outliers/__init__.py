@@ -1,0 +1,18 @@
+"""Outlier detectors."""
+
+from stream_dm.models.base import Algorithm
+from stream_dm.models.outliers.anomaly import AnomalyParameters, build_anomaly
+from stream_dm.models.outliers.gaussian import GaussianParameters, build_gaussian
+from stream_dm.models.outliers.half_space_trees import HalfSpaceTreesParameters, build_half_space_trees
+from stream_dm.models.outliers.markov import MarkovParameters, build_markov
+from stream_dm.models.outliers.neighbours import NeighboursParameters, build_neighbours
+from stream_dm.models.outliers.zscore import ZScoreParameters, build_zscore
+
+ALGORITHMS = (
+    Algorithm("anomaly", AnomalyParameters, build_anomaly),
+    Algorithm("zscore", ZScoreParameters, build_zscore),
+    Algorithm("gaussian", GaussianParameters, build_gaussian),
+    Algorithm("half_space_trees", HalfSpaceTreesParameters, build_half_space_trees),
+    Algorithm("neighbours", NeighboursParameters, build_neighbours),
+    Algorithm("markov", MarkovParameters, build_markov),
+)

@@ -1,0 +1,160 @@
+"""The recommended detector: many calibrated views of each feature and of how the features move together.
+
+The views' evidence is combined, calibrated once more, and reported when an episode starts or grows much worse.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.outliers.covariance import (
+    MAX_WIDTH,
+    add_to_covariance,
+    covariance_cells,
+    mahalanobis,
+    scratch_cells,
+)
+from stream_dm.models.outliers.series import RECENT_CELLS, SERIES_CELLS, SERIES_SPANS, observe_series
+from stream_dm.models.outliers.tail import ENOUGH, LADDER_CELLS, SEEN, add_to_ladder, anchored_surprise, highest
+from stream_dm.models.outliers.verdict import DetectorParameters, copy_cells, detector, numeric_encoder, report
+from stream_dm.models.outliers.views import evidence, ladder_of, learn_views, panel_cells, smooth, weigh_views
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+
+# A key's block: these cells, a ladder, the recent past twice, each series, and what several features share.
+# The second recent past is for rows outside LEARN WHERE, which must see each other and yet leave no trace.
+_ROWS, _UNLEARNED, _ANNOUNCED, _QUIET_UNTIL, _LADDER = range(5)
+_RECENT = _LADDER + LADDER_CELLS
+
+# The joint views: the Mahalanobis distance, and its mean over 4 and 16 rows.
+_JOINT_SPANS = (1.0, 2.0, 8.0)
+_JOINT_VIEWS = len(_JOINT_SPANS)
+_JOINT_CELLS = panel_cells(_JOINT_SPANS)
+_JOINT_KEEP = 1 - 1 / 2000
+
+_VIEWS_READY = 64
+# Views overlap, so on noise the log chance of their evidence falls at about this slope, and not at 1.
+_SLOPE, _ANCHOR_SHARE = 0.62, 0.02
+_ONE_VIEW_MARGIN = 2.0
+# An episode starts at this surprise. For some rows after that, only one this many times larger is reported.
+_EPISODE, _QUIET_ROWS, _WORSE = math.log(500), 64, 1.5
+
+
+class Anomaly(NamedTuple):
+    limit: float
+    width: int
+    timed: bool
+    spans: Array
+    joint_spans: Array
+    values: Array
+    surprises: Array
+    scratch: Array
+
+
+class AnomalyParameters(DetectorParameters):
+    """Flags the start of a spike, a shift in level or noise, a flat line, a broken season or a broken correlation."""
+
+
+def build_anomaly(parameters: AnomalyParameters, source: ModelInput) -> RowwiseModel:
+    encoder = numeric_encoder(source, MAX_WIDTH)
+    model = Anomaly(
+        limit=parameters.limit,
+        width=encoder.width,
+        timed=source.time is not None,
+        spans=np.array(SERIES_SPANS),
+        joint_spans=np.array(_JOINT_SPANS),
+        values=np.zeros(len(SERIES_SPANS)),
+        surprises=np.zeros(len(SERIES_SPANS)),
+        scratch=np.zeros(scratch_cells(encoder.width)),
+    )
+    return detector(source, encoder, model)
+
+
+@inline
+def _recent_cells(width: int) -> int:
+    return _JOINT_VIEWS + width * RECENT_CELLS
+
+
+@inline
+def _series_at(width: int, j: int) -> int:
+    return _RECENT + 2 * _recent_cells(width) + j * SERIES_CELLS
+
+
+@cells.of(Anomaly)
+def _cells(model: Anomaly, state: Array) -> int:
+    joint = _JOINT_CELLS + covariance_cells(model.width) if model.width > 1 else 0
+    return _series_at(model.width, model.width) + joint
+
+
+@observe.of(Anomaly)
+def _observe(model: Anomaly, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
+    present = False
+    for value in x:
+        present |= value == value
+    if not present:
+        return
+    combined, largest = _gather_evidence(model, state, x, time, learn)
+    ladder = state[_LADDER:_RECENT]
+    if ladder[SEEN] >= ENOUGH:
+        # One view that is sure needs no others: its chance is only multiplied by the number of views.
+        alone = largest - math.log(len(x) * len(model.spans)) - _ONE_VIEW_MARGIN
+        surprise = max(anchored_surprise(ladder, combined, _ANCHOR_SHARE, _SLOPE), alone)
+        report(out, _once_an_episode(state, surprise, model.limit) if learn else surprise, model.limit)
+    if learn:
+        state[_ROWS] += 1
+        if state[_ROWS] > _VIEWS_READY:
+            add_to_ladder(ladder, combined)
+
+
+@kernel
+def _gather_evidence(model: Anomaly, state: Array, x: Array, time: int, learn: bool) -> tuple[float, float]:
+    """The strongest `evidence` of any one feature, or of the features together."""
+    size = _recent_cells(len(x))
+    recent = state[_RECENT : _RECENT + size]
+    if not learn:
+        recent = state[_RECENT + size : _RECENT + 2 * size]
+        if state[_UNLEARNED] == 0:
+            copy_cells(state[_RECENT:], recent)
+    state[_UNLEARNED] = 0 if learn else state[_UNLEARNED] + 1
+    if not model.timed:
+        time = 2 * int(state[_ROWS] + max(state[_UNLEARNED] - 1, 0))
+
+    combined, largest = _joint_evidence(model, state, recent, x, learn) if len(x) > 1 else (0.0, 0.0)
+    for j in range(len(x)):
+        if x[j] == x[j]:
+            series, own = state[_series_at(len(x), j) :], recent[_JOINT_VIEWS + j * RECENT_CELLS :]
+            observe_series(series, own, x[j], time, model.timed, learn, model.spans, model.values, model.surprises)
+            length, most = evidence(model.surprises)
+            combined, largest = max(combined, length), max(largest, most)
+    return combined, largest
+
+
+@kernel
+def _joint_evidence(model: Anomaly, state: Array, recent: Array, x: Array, learn: bool) -> tuple[float, float]:
+    panel = state[_series_at(len(x), len(x)) :]
+    covariance, values, surprises = panel[_JOINT_CELLS:], model.values, model.surprises[:_JOINT_VIEWS]
+    values[0] = tamed = mahalanobis(covariance, x, model.scratch)
+    reach = 2 * highest(panel[ladder_of(0)])
+    if 0 < reach < tamed:
+        tamed = reach
+    values[1], values[2] = smooth(recent, 1, tamed, 4.0), smooth(recent, 2, tamed, 16.0)
+    weigh_views(panel, model.joint_spans, values, surprises)
+    if learn:
+        learn_views(panel, model.joint_spans, values, surprises)
+        add_to_covariance(covariance, x, _JOINT_KEEP, model.scratch)
+    return evidence(surprises)
+
+
+@inline
+def _once_an_episode(state: Array, surprise: float, limit: float) -> float:
+    """Damps the echoes of a surprise that was reported. The first row to pass the limit always gets through."""
+    if surprise <= _EPISODE:
+        return surprise
+    announced = state[_ANNOUNCED] if state[_ROWS] < state[_QUIET_UNTIL] else 0.0
+    if surprise > _WORSE * announced or announced < limit <= surprise:
+        state[_ANNOUNCED], state[_QUIET_UNTIL] = surprise, state[_ROWS] + _QUIET_ROWS
+        return surprise
+    return _EPISODE

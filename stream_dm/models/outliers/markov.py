@@ -1,0 +1,108 @@
+"""A first-order Markov chain: how much rarer a step is than the commonest step from the same state."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.blocks import allocated
+from stream_dm.models.draws import mixed, uniform
+from stream_dm.models.features import FeatureEncoder
+from stream_dm.models.outliers.standard import HalfLife
+from stream_dm.models.outliers.verdict import JUDGE_CELLS, DetectorParameters, detector, judge
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+from stream_dm.models.table import TABLE_CELLS, USES, VALUES, claim_record, find_record, table_growth, widen_table
+
+# A key's block: these cells, the judge and a table. A state is stored plus one, so that zero means none yet.
+_ROWS, _LAST_LEARNED, _LAST, _NEW_SHARE, _TABLE = range(1, 6)
+_JUDGE = _TABLE + TABLE_CELLS
+_HEADER = _JUDGE + JUDGE_CELLS
+# The table has a record for each step, and one for each state with the count of its commonest step. A count is as
+# it stood when last used.
+_USED_AT, _COMMONEST, _WIDTH = range(VALUES, VALUES + 3)
+_SETTLED = 16
+_LEAST_COUNT = 1e-6
+
+
+class Markov(NamedTuple):
+    limit: float
+    half_life: float
+
+
+class MarkovParameters(DetectorParameters):
+    """Flags an unlikely step from one row's category to the next row's."""
+
+    half_life: HalfLife = 10_000
+
+
+def build_markov(parameters: MarkovParameters, source: ModelInput) -> RowwiseModel:
+    encoder = FeatureEncoder(source.schema, source.features)
+    return detector(source, encoder, Markov(parameters.limit, float(parameters.half_life)))
+
+
+@cells.of(Markov)
+def _cells(model: Markov, state: Array) -> int:
+    return allocated(state, _HEADER) + table_growth(state, _TABLE, _WIDTH, 2)
+
+
+@observe.of(Markov)
+def _observe(model: Markov, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
+    current = _state_of(x)
+    if current == 0:
+        return
+    # A learned row follows the last learned row, so that rows outside LEARN WHERE leave no trace.
+    previous = int(state[_LAST_LEARNED if learn else _LAST])
+    state[_LAST] = current
+    if previous:
+        step = mixed(previous, current)
+        count = _faded(model, state, find_record(state, _TABLE, _WIDTH, step), USES)
+        commonest = _faded(model, state, find_record(state, _TABLE, _WIDTH, previous), _COMMONEST)
+        if state[_ROWS] >= _SETTLED:
+            judge(state[_JUDGE:], _rarity(state, count, commonest, step), model.limit, learn, out)
+        if learn:
+            _count_step(model, state, previous, step, count, commonest)
+    if learn:
+        state[_LAST_LEARNED] = current
+
+
+@inline
+def _state_of(x: Array) -> int:
+    """A hash of all the features, or 0 if every one is missing."""
+    state, present = 0, False
+    for value in x:
+        present |= value == value
+        state = mixed(state, np.float64(value + 0.0).view(np.int64) if value == value else -2)
+    return max(state, 1) if present else 0
+
+
+@inline
+def _faded(model: Markov, state: Array, record: int, cell: int) -> float:
+    if record == 0:
+        return 0.0
+    return float(state[record + cell] * 0.5 ** min((state[_ROWS] - state[record + _USED_AT]) / model.half_life, 60.0))
+
+
+@inline
+def _rarity(state: Array, count: float, commonest: float, step: int) -> float:
+    """Zero for the commonest step. A step never seen is as likely as new steps have lately been."""
+    if count >= commonest * (1 - 1e-9):
+        return 0.0
+    # Counts tie, and without a draw between them no threshold could flag the share of rows that was asked for.
+    blur = (uniform(step, int(state[_ROWS])) + 0.5) * min(state[_NEW_SHARE] + _LEAST_COUNT + count, 1.0)
+    return math.sqrt(max(math.log((commonest + 1) / (count + blur)), 0.0))
+
+
+@kernel
+def _count_step(model: Markov, state: Array, previous: int, step: int, count: float, commonest: float) -> None:
+    widen_table(state, _TABLE, _WIDTH, 2, _HEADER)
+    record = claim_record(state, _TABLE, _WIDTH, step)
+    state[record + USES], state[record + _USED_AT] = count + 1, state[_ROWS]
+    record = claim_record(state, _TABLE, _WIDTH, previous)
+    state[record + USES] = _faded(model, state, record, USES) + 1
+    state[record + _COMMONEST], state[record + _USED_AT] = max(commonest, count + 1), state[_ROWS]
+    state[_ROWS] += 1
+    branched = count == 0 and commonest > 0
+    state[_NEW_SHARE] += (branched + 1e-12 - state[_NEW_SHARE]) / min(state[_ROWS], model.half_life)

@@ -1,0 +1,110 @@
+"""The mean distance to the nearest of the recent rows, with each feature in its own standard deviations."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from stream_dm.columns import Array
+from stream_dm.jit import kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.features import FeatureEncoder
+from stream_dm.models.moments import NO_SPREAD, moments_at
+from stream_dm.models.outliers.standard import SETTLED, add_tamed
+from stream_dm.models.outliers.verdict import JUDGE_CELLS, DetectorParameters, detector, judge
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+
+# A key's block: the judge, the moments, and a ring of rows.
+_ROWS, _MOMENTS = JUDGE_CELLS, JUDGE_CELLS + 1
+# Squared distances: to another category, and the mean between two rows, which stands in for a missing value.
+_OTHER_CATEGORY, _UNKNOWN = 16.0, 2.0
+
+
+class Neighbours(NamedTuple):
+    limit: float
+    window: int
+    plain: int
+    """The numbers and booleans, which come before the text."""
+    scratch: Array
+    squares: Array
+    nearest: Array
+
+
+class NeighboursParameters(DetectorParameters):
+    """Flags a row that is far from all recent rows, whatever shape they form."""
+
+    k: int = Field(5, ge=1, le=100, description="The number of nearest rows whose distances are averaged.")
+    window: int = Field(500, ge=50, le=100_000, description="The number of learned rows that are kept.")
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.window < 2 * self.k:
+            raise ValueError("window must be at least twice k")
+        return self
+
+
+def build_neighbours(parameters: NeighboursParameters, source: ModelInput) -> RowwiseModel:
+    encoder = FeatureEncoder(source.schema, source.features)
+    scratch = np.zeros(encoder.width), np.zeros(parameters.window), np.zeros(parameters.k)
+    model = Neighbours(parameters.limit, parameters.window, encoder.width - encoder.texts, *scratch)
+    return detector(source, encoder, model)
+
+
+@cells.of(Neighbours)
+def _cells(model: Neighbours, state: Array) -> int:
+    rows = min(int(state[_ROWS]) + 1, model.window) if len(state) else 1
+    return _MOMENTS + (3 + rows) * len(model.scratch)
+
+
+@observe.of(Neighbours)
+def _observe(model: Neighbours, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
+    moments, ring, rows = state[_MOMENTS:], state[_MOMENTS + 3 * len(x) :], int(state[_ROWS])
+    present = False
+    for value in x:
+        present |= value == value
+    if not present:
+        return
+    if rows >= 2 * max(SETTLED, len(model.nearest)):
+        squares = model.squares[: min(rows, model.window)]
+        _measure(model, moments, ring, x, squares)
+        judge(state, _mean_of_nearest(squares, model.nearest), model.limit, learn, out)
+    if learn:
+        add_tamed(moments, x, 1 - 0.5 / model.window, model.scratch)
+        for j in range(len(x)):
+            ring[rows % model.window * len(x) + j] = x[j]
+        state[_ROWS] += 1
+
+
+@kernel
+def _measure(model: Neighbours, moments: Array, ring: Array, x: Array, squares: Array) -> None:
+    weights, _, variances = moments_at(moments, 0, len(x))
+    for row in range(len(squares)):
+        squares[row] = 0
+    for j in range(len(x)):
+        if x[j] != x[j] or weights[j] < SETTLED:
+            continue
+        if j < model.plain and variances[j] > NO_SPREAD:
+            scale, most = 1 / variances[j], 1e60
+        else:
+            scale, most = 1 / NO_SPREAD, 4 * weights[j] if variances[j] <= NO_SPREAD else _OTHER_CATEGORY
+        for row in range(len(squares)):
+            square = (ring[np.uint64(row * len(x) + j)] - x[j]) ** 2 * scale
+            squares[row] += min(square, most) if square == square else _UNKNOWN
+
+
+@kernel
+def _mean_of_nearest(squares: Array, nearest: Array) -> float:
+    for at in range(len(nearest)):
+        nearest[at] = np.inf
+    for square in squares:
+        at = len(nearest) - 1
+        if square < nearest[at]:
+            while at and nearest[at - 1] > square:
+                nearest[at] = nearest[at - 1]
+                at -= 1
+            nearest[at] = square
+    total = 0.0
+    for square in nearest:
+        total += math.sqrt(square)
+    return total / len(nearest)

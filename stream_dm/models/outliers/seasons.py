@@ -1,0 +1,115 @@
+"""What a series is expected to read now, from the same point of earlier cycles.
+
+A profile follows the clock, for a day or a week. A cycle finds its own period in the recent readings.
+"""
+
+import math
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+
+# A profile: the visit to a bin that is under way, then each bin's count of visits and its mean.
+_BIN, _SUM, _READINGS, _BINS = range(4)
+_VISITS_KEPT = 5
+
+# A cycle: these cells and a ring with one reading for each tick, which is the usual time between readings.
+_TICKS, _LAST_TIME, _INTERVAL, _PERIOD, _SINCE_REVIEW, _RING = range(6)
+_RING_SIZE = 1024
+CYCLE_CELLS = _RING + _RING_SIZE
+_CYCLES_AVERAGED = 4
+_PAIRS = 128
+# A lag's mismatch over the mean mismatch of shorter lags: below the first it is a period, above the second no more.
+_PERIODIC, _APERIODIC = 0.4, 0.8
+_WORTH_A_CHANGE = 0.7
+
+
+def profile_cells(bins: int) -> int:
+    return _BINS + 2 * bins
+
+
+@inline
+def profile_expects(profile: Array, at: int) -> float:
+    return float(profile[_BINS + 2 * at + 1]) if profile[_BINS + 2 * at] else math.nan
+
+
+@kernel
+def add_to_profile(profile: Array, at: int, value: float) -> None:
+    """A visit is learned when it ends, so a reading is never compared with those just before it."""
+    if at != profile[_BIN] and profile[_READINGS]:
+        cell = _BINS + 2 * int(profile[_BIN])
+        profile[cell] = min(profile[cell] + 1, _VISITS_KEPT)
+        profile[cell + 1] += (profile[_SUM] / profile[_READINGS] - profile[cell + 1]) / profile[cell]
+        profile[_SUM], profile[_READINGS] = 0, 0
+    profile[_BIN] = at
+    profile[_SUM] += value
+    profile[_READINGS] += 1
+
+
+@inline
+def ticks_since(cycle: Array, time: int) -> int:
+    """How many ticks after the last learned reading this time is."""
+    ticks = (time - cycle[_LAST_TIME]) / cycle[_INTERVAL] if cycle[_INTERVAL] > 0 else 1.0
+    return int(min(ticks, 1e9) + 0.5) if ticks > 1.75 else 1
+
+
+@inline
+def _reading(cycle: Array, tick: int) -> float:
+    return float(cycle[_RING + (tick & (_RING_SIZE - 1))])
+
+
+@kernel
+def cycle_expects(cycle: Array, ahead: int) -> float:
+    """NaN without a period, or so long after the last learned reading that the phase may have slipped."""
+    period, ticks = int(cycle[_PERIOD]), int(cycle[_TICKS])
+    if ahead > _CYCLES_AVERAGED * period:
+        return math.nan
+    tick = ticks - period + (ahead - 1) % period
+    total, count = 0.0, 0
+    while count < _CYCLES_AVERAGED and tick >= max(ticks - _RING_SIZE, 0):
+        count += 1
+        total += (_reading(cycle, tick) - total) / count
+        tick -= period
+    return total
+
+
+@kernel
+def add_to_cycle(cycle: Array, time: int, ahead: int, value: float) -> None:
+    ticks, period, interval = int(cycle[_TICKS]), int(cycle[_PERIOD]), cycle[_INTERVAL]
+    if ticks:
+        passed = time - cycle[_LAST_TIME]
+        cycle[_INTERVAL] += (min(passed / ahead, 2 * interval) - interval) / min(ticks, 16) if interval > 1 else passed
+        if ahead > 1:
+            # Creeps up too, in case readings have become less frequent for good.
+            cycle[_INTERVAL] *= 1.02
+    # A gap is filled from the cycle before, and whole periods of a long one are left out.
+    for _ in range((ahead - 1) % period if period else min(ahead - 1, _PAIRS)):
+        cycle[_RING + (ticks & (_RING_SIZE - 1))] = _reading(cycle, ticks - max(period, 1))
+        ticks += 1
+    cycle[_RING + (ticks & (_RING_SIZE - 1))] = value
+    cycle[_TICKS], cycle[_LAST_TIME] = ticks + 1, time
+    cycle[_SINCE_REVIEW] += 1
+    if cycle[_SINCE_REVIEW] >= min(max(ticks // 3, _PAIRS // 2), _RING_SIZE // 2):
+        cycle[_SINCE_REVIEW] = 0
+        _choose_period(cycle)
+
+
+@kernel
+def _choose_period(cycle: Array) -> None:
+    """By the normalised difference function of YIN (de Cheveigné and Kawahara, 2002)."""
+    ticks = int(cycle[_TICKS])
+    half = min(ticks, _RING_SIZE) // 2
+    stride = half // _PAIRS | 1
+    total, best, least, current = 0.0, 0, _PERIODIC, math.inf
+    for lag in range(1, half + 1):
+        mismatch = 0.0
+        for tick in range(ticks - half, ticks, stride):
+            mismatch += (_reading(cycle, tick) - _reading(cycle, tick - lag)) ** 2
+        total += mismatch
+        ratio = mismatch * lag / total if total > 0 else 1.0
+        if lag == cycle[_PERIOD]:
+            current = ratio
+        # A multiple of the period has to be clearly better; the next lag in the same dip need only be better.
+        if ratio < least * (1.0 if best in (0, lag - 1) else _WORTH_A_CHANGE):
+            best, least = lag, ratio
+    if current > _APERIODIC or (best and least < _WORTH_A_CHANGE * current):
+        cycle[_PERIOD] = best

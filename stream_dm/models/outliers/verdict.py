@@ -1,0 +1,110 @@
+"""What the detectors share: their two columns, and the choice of which rows may define what is normal."""
+
+import math
+from typing import Any
+
+import pyarrow as pa
+from pydantic import Field
+
+from stream_dm.columns import Array
+from stream_dm.errors import UsageError
+from stream_dm.jit import inline, kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.features import MAX_FEATURES, FeatureEncoder
+from stream_dm.models.outliers.tail import (
+    CLEAR,
+    ENOUGH,
+    LADDER_CELLS,
+    MAX_SURPRISE,
+    SEEN,
+    add_to_ladder,
+    chance,
+    highest,
+    is_next_step,
+    surprise_of,
+)
+from stream_dm.models.rowwise import RowwiseModel
+from stream_dm.options import Options
+
+# A judge is these cells and a ladder.
+_STREAK, _OUTLIER_SHARE, _LADDER = range(3)
+JUDGE_CELLS = _LADDER + LADDER_CELLS
+
+_UNUSUAL = math.log(100)
+_SHARE_MEMORY, _TOO_COMMON = 1000, 0.05
+
+
+class DetectorParameters(Options):
+    false_alarm_rate: float = Field(
+        1e-6, ge=1e-30, le=0.5, description="The share of normal rows for which `is_anomaly` is true."
+    )
+
+    @property
+    def limit(self) -> float:
+        """The surprise from which a row is an anomaly."""
+        return -math.log(self.false_alarm_rate)
+
+
+def numeric_encoder(source: ModelInput, most: int = MAX_FEATURES) -> FeatureEncoder:
+    encoder = FeatureEncoder(source.schema, source.features)
+    if encoder.texts:
+        raise UsageError(
+            f"The feature {encoder.features[-1].name} is text, and this algorithm takes numbers. "
+            "Put it in PARTITION BY, or use neighbours or markov."
+        )
+    if encoder.width > most:
+        raise UsageError(f"This algorithm takes at most {most} FEATURES; this has {encoder.width}.")
+    return encoder
+
+
+def detector(source: ModelInput, encoder: FeatureEncoder, model: Any) -> RowwiseModel:
+    return RowwiseModel(source, encoder, {"score": pa.float64(), "is_anomaly": pa.bool_()}, model)
+
+
+@inline
+def report(out: Array, surprise: float, limit: float) -> None:
+    out[0] = 1.0 - math.exp(-min(surprise, MAX_SURPRISE) / 6)
+    out[1] = surprise >= limit
+
+
+@kernel
+def judge(state: Array, strangeness: float, limit: float, learn: bool, out: Array) -> int:
+    """Fills `out` and learns what strangeness is usual. Gives the row's place in a run of outliers, or else 0.
+
+    A run starts with a clear outlier and lasts while rows stay unusual. It is not learned, so it hides no later
+    fault, unless such rows have become too common to be faults.
+    """
+    ladder, surprise = state[_LADDER:JUDGE_CELLS], 0.0
+    if ladder[SEEN] >= ENOUGH:
+        surprise = surprise_of(chance(ladder, strangeness, 1.0))
+        report(out, surprise, limit)
+    elif ladder[SEEN] >= ENOUGH / 4 and highest(ladder) > 0:
+        strangeness = min(strangeness, 2 * highest(ladder))
+    if not learn:
+        return 0
+    outlying = surprise > _UNUSUAL if state[_STREAK] else surprise > CLEAR and not is_next_step(ladder, strangeness)
+    state[_OUTLIER_SHARE] += (outlying + 1e-9 - state[_OUTLIER_SHARE]) / _SHARE_MEMORY
+    if outlying and state[_OUTLIER_SHARE] < _TOO_COMMON:
+        state[_STREAK] += 1
+    else:
+        state[_STREAK] = 0
+        add_to_ladder(ladder, min(strangeness, 2 * highest(ladder)) if outlying and highest(ladder) else strangeness)
+    return int(state[_STREAK])
+
+
+@inline
+def end_run(state: Array) -> None:
+    """The run of outliers was a lasting change, which the detector has now taken as normal."""
+    state[_STREAK], state[_OUTLIER_SHARE] = 0, 0
+
+
+@inline
+def copy_cells(source: Array, target: Array) -> None:
+    for cell in range(len(target)):
+        target[cell] = source[cell]
+
+
+@inline
+def clear_cells(cells: Array) -> None:
+    for cell in range(len(cells)):
+        cells[cell] = 0

@@ -1,0 +1,66 @@
+"""The largest distance of any feature from its running mean, in standard deviations."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.models.base import ModelInput
+from stream_dm.models.outliers.standard import HalfLife, add_tamed, standard_score
+from stream_dm.models.outliers.verdict import (
+    JUDGE_CELLS,
+    DetectorParameters,
+    clear_cells,
+    copy_cells,
+    detector,
+    end_run,
+    judge,
+    numeric_encoder,
+)
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+
+# A key's block: the moments, the judge, and the moments of the current run of outliers.
+_LASTING = 32
+
+
+class ZScore(NamedTuple):
+    limit: float
+    keep: float
+    scratch: Array
+
+
+class ZScoreParameters(DetectorParameters):
+    """Flags a row in which some feature is far from its recent mean."""
+
+    half_life: HalfLife = 500
+
+
+def build_zscore(parameters: ZScoreParameters, source: ModelInput) -> RowwiseModel:
+    encoder = numeric_encoder(source)
+    model = ZScore(parameters.limit, 0.5 ** (1 / parameters.half_life), np.zeros(encoder.width))
+    return detector(source, encoder, model)
+
+
+@cells.of(ZScore)
+def _cells(model: ZScore, state: Array) -> int:
+    return JUDGE_CELLS + 6 * len(model.scratch)
+
+
+@observe.of(ZScore)
+def _observe(model: ZScore, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
+    size = 3 * len(x)
+    moments, verdict, pending = state[:size], state[size:], state[size + JUDGE_CELLS : 2 * size + JUDGE_CELLS]
+    largest = -1.0
+    for j in range(len(x)):
+        distance = abs(standard_score(moments, x, j))
+        if distance > largest:
+            largest = distance
+    run = judge(verdict, largest, model.limit, learn, out) if largest >= 0 else 0
+    if not learn:
+        return
+    if run == 1:
+        clear_cells(pending)
+    add_tamed(pending if run else moments, x, model.keep, model.scratch)
+    if run == _LASTING:
+        copy_cells(pending, moments)
+        end_run(verdict)
