@@ -67,10 +67,15 @@ class QueryParser(DuckDBParser):
         return node
 
     def _parse_unary(self) -> exp.Expr | None:
-        return self._placed(super()._parse_unary)
+        # After GROUP BY ALL, EMIT is no column.
+        return None if self._at_clause() else self._placed(super()._parse_unary)
 
     def _parse_types(self, *args: Any, **kwargs: Any) -> exp.Expr | None:
         return self._placed(super()._parse_types, *args, **kwargs)
+
+    def _warn_unsupported(self) -> None:
+        # sqlglot would log the statement, secrets and all, and take it as an opaque command.
+        self.raise_error("Unsupported")
 
     def _at_clause(self) -> bool:
         return [self._curr.text.upper(), self._next.text.upper()] in _CLAUSE_WORDS

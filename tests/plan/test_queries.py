@@ -159,7 +159,7 @@ def test_queries_in_one_file_give_what_each_gives_alone():
 
 def test_emit_every_ends_with_the_totals():
     rows = events()
-    sql = "SELECT k, count(*) AS c FROM s GROUP BY k EMIT EVERY INTERVAL 1 HOUR"
+    sql = "SELECT k, count(*) AS c FROM s GROUP BY ALL EMIT EVERY INTERVAL 1 HOUR"
     updates = execute(compile_plan(FILE + sql, "q.sql"), rows, 20)[0]["select_1"]
     latest = {row["k"]: row for row in updates}
     assert len(updates) > len(latest)

@@ -82,7 +82,7 @@ def _unpivot_parts(pivot: exp.Pivot) -> tuple[str, str, list[exp.Expr]]:
         raise SqlError("Write UNPIVOT (value FOR name IN (a, b)).", pivot)
     if not fields and not into:
         return "name", "value", pivot.expressions
-    if len(values) != 1 or len(fields) > 1 or not values[0].name or not (into or fields[0].expressions):
+    if len(values) != 1 or len(fields) > 1 or not values[0].name or not (into.this if into else fields[0].expressions):
         raise SqlError("UNPIVOT makes one column of values and one of names.", pivot)
     return (into or fields[0]).this.name, values[0].name, pivot.expressions if into else fields[0].expressions
 
