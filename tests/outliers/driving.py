@@ -44,6 +44,10 @@ def detect(name, *features, times=None, key=None, learn=None, **parameters):
     return out["score"].to_numpy(zero_copy_only=False), out["is_anomaly"].fill_null(False).to_numpy(False)
 
 
+def threshold(rate):
+    return 1 - rate ** (1 / 6)
+
+
 def false_alarm_ratios(name, noise, series, length, rates=(1e-2, 1e-3, 1e-4), width=1):
     """The share of noise that scores as rarer than each rate, over that rate. A reading comes every five minutes."""
     random = np.random.default_rng(1)
@@ -51,4 +55,4 @@ def false_alarm_ratios(name, noise, series, length, rates=(1e-2, 1e-3, 1e-4), wi
     times = np.tile(np.arange(length) * 300_000_000, series)
     scores, _ = detect(name, *features, times=times, key=np.repeat(np.arange(series), length))
     scores = scores[~np.isnan(scores)]
-    return [float(np.mean(scores >= 1 - rate ** (1 / 6)) / rate) for rate in rates]
+    return [float(np.mean(scores >= threshold(rate)) / rate) for rate in rates]

@@ -5,6 +5,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from tests.outliers.driving import detect
+
 FALSE_ALARM_COST = 0.11
 
 
@@ -50,6 +52,11 @@ def best_score(results):
     scores, totals = scores[order], np.cumsum(gain[order])
     best = np.argmax(np.where(np.diff(scores, append=-1) < 0, totals, -np.inf))
     return 50 * totals[best] / sum(len(windows) for _, windows in results), scores[best]
+
+
+def anomaly_results(folder):
+    series = read_series(folder).values()
+    return [(np.nan_to_num(detect("anomaly", values, times=times)[0]), windows) for times, values, windows in series]
 
 
 def score_at(results, threshold):

@@ -18,7 +18,7 @@ from stream_dm.models.outliers.covariance import (
     mahalanobis,
     scratch_cells,
 )
-from stream_dm.models.outliers.series import RECENT_CELLS, SERIES_CELLS, SERIES_SPANS, observe_series
+from stream_dm.models.outliers.series import RECENT_CELLS, SERIES_CELLS, SERIES_SPANS, SERIES_VIEWS, observe_series
 from stream_dm.models.outliers.tail import ENOUGH, LADDER_CELLS, SEEN, add_to_ladder, anchored_surprise, highest
 from stream_dm.models.outliers.verdict import DetectorParameters, copy_cells, detector, numeric_encoder, report
 from stream_dm.models.outliers.views import evidence, ladder_of, learn_views, panel_cells, smooth, weigh_views
@@ -37,10 +37,11 @@ _JOINT_KEEP = 1 - 1 / 2000
 
 _VIEWS_READY = 64
 # Views overlap, so on noise the log chance of their evidence falls at about this slope, and not at 1.
-_SLOPE, _ANCHOR_SHARE = 0.62, 0.02
-_ONE_VIEW_MARGIN = 2.0
+# Young ladders give narrower surprises, so the slope starts steeper. Both were fitted to Gaussian noise.
+_SLOPE, _YOUTH, _ANCHOR_SHARE = 0.57, 55.0, 0.1
 # An episode starts at this surprise. For some rows after that, only one this many times larger is reported.
-_EPISODE, _QUIET_ROWS, _WORSE = math.log(500), 64, 1.5
+_EPISODE, _QUIET_ROWS, _WORSE = math.log(1000), 100, 2.0
+_ECHO = math.log(200)
 
 
 class Anomaly(NamedTuple):
@@ -66,8 +67,8 @@ def build_anomaly(parameters: AnomalyParameters, source: ModelInput) -> RowwiseM
         timed=source.time is not None,
         spans=np.array(SERIES_SPANS),
         joint_spans=np.array(_JOINT_SPANS),
-        values=np.zeros(len(SERIES_SPANS)),
-        surprises=np.zeros(len(SERIES_SPANS)),
+        values=np.zeros(SERIES_VIEWS),
+        surprises=np.zeros(SERIES_VIEWS),
         scratch=np.zeros(scratch_cells(encoder.width)),
     )
     return detector(source, encoder, model)
@@ -100,8 +101,9 @@ def _observe(model: Anomaly, state: Array, x: Array, time: int, learn: bool, out
     ladder = state[_LADDER:_RECENT]
     if ladder[SEEN] >= ENOUGH:
         # One view that is sure needs no others: its chance is only multiplied by the number of views.
-        alone = largest - math.log(len(x) * len(model.spans)) - _ONE_VIEW_MARGIN
-        surprise = max(anchored_surprise(ladder, combined, _ANCHOR_SHARE, _SLOPE), alone)
+        alone = largest - math.log(len(x) * SERIES_VIEWS)
+        slope = _SLOPE + _YOUTH / (state[_ROWS] + 100)
+        surprise = max(anchored_surprise(ladder, combined, _ANCHOR_SHARE, slope), alone)
         report(out, _once_an_episode(state, surprise, model.limit) if learn else surprise, model.limit)
     if learn:
         state[_ROWS] += 1
@@ -157,4 +159,4 @@ def _once_an_episode(state: Array, surprise: float, limit: float) -> float:
     if surprise > _WORSE * announced or announced < limit <= surprise:
         state[_ANNOUNCED], state[_QUIET_UNTIL] = surprise, state[_ROWS] + _QUIET_ROWS
         return surprise
-    return _EPISODE
+    return _ECHO

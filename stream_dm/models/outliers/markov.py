@@ -9,7 +9,7 @@ from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.blocks import allocated
-from stream_dm.models.draws import mixed, uniform
+from stream_dm.models.draws import mixed
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.outliers.standard import HalfLife
 from stream_dm.models.outliers.verdict import JUDGE_CELLS, DetectorParameters, detector, judge
@@ -61,7 +61,7 @@ def _observe(model: Markov, state: Array, x: Array, time: int, learn: bool, out:
         count = _faded(model, state, find_record(state, _TABLE, _WIDTH, step), USES)
         commonest = _faded(model, state, find_record(state, _TABLE, _WIDTH, previous), _COMMONEST)
         if state[_ROWS] >= _SETTLED:
-            judge(state[_JUDGE:], _rarity(state, count, commonest, step), model.limit, learn, out)
+            judge(state[_JUDGE:], _rarity(state, count, commonest), model.limit, learn, out)
         if learn:
             _count_step(model, state, previous, step, count, commonest)
     if learn:
@@ -86,13 +86,12 @@ def _faded(model: Markov, state: Array, record: int, cell: int) -> float:
 
 
 @inline
-def _rarity(state: Array, count: float, commonest: float, step: int) -> float:
+def _rarity(state: Array, count: float, commonest: float) -> float:
     """Zero for the commonest step. A step never seen is as likely as new steps have lately been."""
     if count >= commonest * (1 - 1e-9):
         return 0.0
-    # Counts tie, and without a draw between them no threshold could flag the share of rows that was asked for.
-    blur = (uniform(step, int(state[_ROWS])) + 0.5) * min(state[_NEW_SHARE] + _LEAST_COUNT + count, 1.0)
-    return math.sqrt(max(math.log((commonest + 1) / (count + blur)), 0.0))
+    unseen = state[_NEW_SHARE] + _LEAST_COUNT
+    return math.sqrt(math.log((commonest + unseen) / (count + unseen)))
 
 
 @kernel

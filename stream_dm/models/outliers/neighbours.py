@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from stream_dm.columns import Array
-from stream_dm.jit import kernel
+from stream_dm.jit import inline, kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.moments import NO_SPREAD, moments_at
@@ -19,6 +19,7 @@ from stream_dm.models.rowwise import RowwiseModel, cells, observe
 _ROWS, _MOMENTS = JUDGE_CELLS, JUDGE_CELLS + 1
 # Squared distances: to another category, and the mean between two rows, which stands in for a missing value.
 _OTHER_CATEGORY, _UNKNOWN = 16.0, 2.0
+_CLOSE = 0.02
 
 
 class Neighbours(NamedTuple):
@@ -35,7 +36,7 @@ class NeighboursParameters(DetectorParameters):
     """Flags a row that is far from all recent rows, whatever shape they form."""
 
     k: int = Field(5, ge=1, le=100, description="The number of nearest rows whose distances are averaged.")
-    window: int = Field(500, ge=50, le=100_000, description="The number of learned rows that are kept.")
+    window: int = Field(250, ge=50, le=100_000, description="The number of learned rows that are kept.")
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
@@ -65,15 +66,23 @@ def _observe(model: Neighbours, state: Array, x: Array, time: int, learn: bool, 
         present |= value == value
     if not present:
         return
-    if rows >= 2 * max(SETTLED, len(model.nearest)):
+    if rows >= 2 * SETTLED:
         squares = model.squares[: min(rows, model.window)]
         _measure(model, moments, ring, x, squares)
-        judge(state, _mean_of_nearest(squares, model.nearest), model.limit, learn, out)
+        # While the window fills, the same share of its rows counts as nearest, which keeps distances alike.
+        nearest = model.nearest[: max(round(len(model.nearest) * len(squares) / model.window), 1)]
+        judge(state, _strangeness(_mean_of_nearest(squares, nearest)), model.limit, learn, out)
     if learn:
         add_tamed(moments, x, 1 - 0.5 / model.window, model.scratch)
         for j in range(len(x)):
             ring[rows % model.window * len(x) + j] = x[j]
         state[_ROWS] += 1
+
+
+@inline
+def _strangeness(distance: float) -> float:
+    """Among the rows a distance is one over a density, whose long tail would be taken for room to excuse faults."""
+    return math.sqrt(math.log1p(distance / _CLOSE) + distance * (distance + 2))
 
 
 @kernel
@@ -97,7 +106,10 @@ def _measure(model: Neighbours, moments: Array, ring: Array, x: Array, squares: 
 def _mean_of_nearest(squares: Array, nearest: Array) -> float:
     for at in range(len(nearest)):
         nearest[at] = np.inf
+    equal, step = 0, np.inf
     for square in squares:
+        equal += square == 0
+        step = min(step, square if square else np.inf)
         at = len(nearest) - 1
         if square < nearest[at]:
             while at and nearest[at - 1] > square:
@@ -107,4 +119,6 @@ def _mean_of_nearest(squares: Array, nearest: Array) -> float:
     total = 0.0
     for square in nearest:
         total += math.sqrt(square)
-    return total / len(nearest)
+    # Equal rows count as spread over the step to the next different one, so a coarse sensor still has a density.
+    spread = math.sqrt(step) * min(len(nearest) / equal, 1.0) / 2 if 0 < equal < len(squares) else 0.0
+    return max(total / len(nearest), spread)

@@ -8,8 +8,8 @@ import math
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 
-# A profile: the visit to a bin that is under way, then each bin's count of visits and its mean.
-_BIN, _SUM, _READINGS, _BINS = range(4)
+# A profile: the visit to a bin that is under way, the mean change in a season, then each bin's visits and mean.
+_BIN, _SUM, _READINGS, _REVISITS, _DRIFT, _BINS = range(6)
 _VISITS_KEPT = 5
 
 # A cycle: these cells and a ring with one reading for each tick, which is the usual time between readings.
@@ -32,13 +32,29 @@ def profile_expects(profile: Array, at: int) -> float:
     return float(profile[_BINS + 2 * at + 1]) if profile[_BINS + 2 * at] else math.nan
 
 
+@inline
+def has_been_checked(profile: Array, at: int) -> bool:
+    """Whether a bin has been visited since it first had a mean to expect."""
+    return bool(profile[_BINS + 2 * at] > 1)
+
+
+@inline
+def period_of(cycle: Array) -> int:
+    return int(cycle[_PERIOD])
+
+
 @kernel
-def add_to_profile(profile: Array, at: int, value: float) -> None:
+def add_to_profile(profile: Array, bins: int, at: int, value: float) -> None:
     """A visit is learned when it ends, so a reading is never compared with those just before it."""
     if at != profile[_BIN] and profile[_READINGS]:
         cell = _BINS + 2 * int(profile[_BIN])
+        change = profile[_SUM] / profile[_READINGS] - profile[cell + 1]
+        if profile[cell]:
+            profile[_REVISITS] = min(profile[_REVISITS] + 1, _VISITS_KEPT * bins)
+            profile[_DRIFT] += (change - profile[_DRIFT]) / profile[_REVISITS]
         profile[cell] = min(profile[cell] + 1, _VISITS_KEPT)
-        profile[cell + 1] += (profile[_SUM] / profile[_READINGS] - profile[cell + 1]) / profile[cell]
+        # Without the drift, a mean of more visits would lag a rising series by more each day.
+        profile[cell + 1] += profile[_DRIFT] + (change - profile[_DRIFT]) / profile[cell]
         profile[_SUM], profile[_READINGS] = 0, 0
     profile[_BIN] = at
     profile[_SUM] += value
@@ -46,10 +62,15 @@ def add_to_profile(profile: Array, at: int, value: float) -> None:
 
 
 @inline
+def ticks_in(cycle: Array, duration: float) -> int:
+    ticks = duration / cycle[_INTERVAL] if cycle[_INTERVAL] > 0 else 1.0
+    return int(min(ticks, 1e9) + 0.5) if ticks > 1.75 else 1
+
+
+@inline
 def ticks_since(cycle: Array, time: int) -> int:
     """How many ticks after the last learned reading this time is."""
-    ticks = (time - cycle[_LAST_TIME]) / cycle[_INTERVAL] if cycle[_INTERVAL] > 0 else 1.0
-    return int(min(ticks, 1e9) + 0.5) if ticks > 1.75 else 1
+    return ticks_in(cycle, time - cycle[_LAST_TIME])
 
 
 @inline

@@ -4,30 +4,38 @@ import math
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
+from stream_dm.models.outliers.runs import RUN_CELLS, add_to_runs, run_surprise
 from stream_dm.models.outliers.seasons import (
     CYCLE_CELLS,
     add_to_cycle,
     add_to_profile,
     cycle_expects,
+    has_been_checked,
+    period_of,
     profile_cells,
     profile_expects,
+    ticks_in,
     ticks_since,
 )
 from stream_dm.models.outliers.standard import SETTLED
-from stream_dm.models.outliers.tail import ENOUGH, POSITIVE, highest
+from stream_dm.models.outliers.tail import ENOUGH, POSITIVE, SEEN, highest
 from stream_dm.models.outliers.views import ladder_of, learn_views, panel_cells, smooth, weigh_views
 from stream_dm.options import DAY
 
 # The views. A number in a name is the rows over which the view is smoothed.
-_HIGH, _LOW, _STEP, _FLAT, _DAY, _CYCLE = range(6)
-_LEVEL_4, _LEVEL_16, _LEVEL_64, _NOISE_8, _NOISE_32, _DAY_4, _DAY_16, _WEEK_4, _CYCLE_8 = range(6, 15)
-SERIES_SPANS = (1.0,) * 6 + (2.0, 8.0, 32.0, 4.0, 16.0, 2.0, 8.0, 2.0, 4.0)
+_HIGH, _LOW, _STEP, _DAY, _CYCLE = range(5)
+_LEVEL_4, _LEVEL_16, _LEVEL_64, _NOISE_8, _NOISE_32, _DAY_4, _DAY_16, _WEEK_4, _CYCLE_8 = range(5, 14)
+SERIES_SPANS = (1.0,) * 5 + (2.0, 8.0, 32.0, 4.0, 16.0, 2.0, 8.0, 2.0, 4.0)
+# These have no ladder: runs of equal readings, and of small steps.
+_FLAT, _QUIET, SERIES_VIEWS = range(len(SERIES_SPANS), len(SERIES_SPANS) + 3)
 
 # The recent past: a cell for each view that needs one. `_HIGH` has the last reading, and `_STEP` the same tamed.
-RECENT_CELLS = len(SERIES_SPANS)
+_TIME, RECENT_CELLS = SERIES_VIEWS, SERIES_VIEWS + 1
 
 # What is learned. Readings are kept as differences from the first, which keeps their precision.
-_ROWS, _ORIGIN, _MEAN, _MEAN_STEP, _REPEATS, _PANEL = range(6)
+_ROWS, _ORIGIN, _MEAN, _MEAN_STEP, _FLAT_RUNS = range(5)
+_QUIET_RUNS = _FLAT_RUNS + RUN_CELLS
+_PANEL = _QUIET_RUNS + RUN_CELLS
 _DAY_BINS, _WEEK_BINS = 48, 168
 _DAYS = _PANEL + panel_cells(SERIES_SPANS)
 _WEEKS = _DAYS + profile_cells(_DAY_BINS)
@@ -37,7 +45,8 @@ SERIES_CELLS = _CYCLES + CYCLE_CELLS
 _MEMORY = 2000
 # How far past its range, in ranges, a reading may pull what is remembered.
 _FURTHEST_PULL = 2.0
-_NOISE_FLOOR = 0.02
+# As shares of the mean step.
+_NOISE_FLOOR, _SMALL_STEP = 0.02, 0.7
 
 
 @kernel
@@ -58,8 +67,13 @@ def observe_series(
     panel, days, weeks, cycle = state[_PANEL:], state[_DAYS:], state[_WEEKS:], state[_CYCLES:]
     value, rows = reading - state[_ORIGIN], state[_ROWS] + 1
     tamed = _tamed(state, value)
-    step = abs(tamed - recent[_STEP])
+    step, remembered = abs(tamed - recent[_STEP]), min(rows, _MEMORY)
+    # The first reading equals the zero that a block starts with, which is no run.
+    flat, quiet = recent[_FLAT] if rows > 2 else 0.0, recent[_QUIET]
     _plain_views(state, recent, value, tamed, values)
+    if ticks_in(cycle, time - recent[_TIME]) > 1:
+        values[_STEP] = math.nan
+    recent[_TIME] = time
 
     day, week = time // (DAY // _DAY_BINS) % _DAY_BINS, time // (7 * DAY // _WEEK_BINS) % _WEEK_BINS
     ahead = ticks_since(cycle, time)
@@ -72,18 +86,28 @@ def observe_series(
 
     weigh_views(panel, spans, values, surprises)
     _doubt_thin_ladders(state, values, surprises)
+    surprises[_FLAT] = run_surprise(state[_FLAT_RUNS:], recent[_FLAT], remembered)
+    surprises[_QUIET] = run_surprise(state[_QUIET_RUNS:], recent[_QUIET], remembered)
+    # Errors differ through a season, so a view waits until it has seen them for a whole one.
+    if not has_been_checked(days, day):
+        surprises[_DAY] = surprises[_DAY_4] = surprises[_DAY_16] = 0.0
+    if not has_been_checked(weeks, week):
+        surprises[_WEEK_4] = 0.0
+    if panel[ladder_of(_CYCLE_8)][SEEN] < period_of(cycle):
+        surprises[_CYCLE] = surprises[_CYCLE_8] = 0.0
     if not learn:
         return
     if rows > SETTLED:
         learn_views(panel, spans, values, surprises)
     state[_ROWS] = rows
-    smooth(state, _MEAN, tamed, min(rows, _MEMORY))
-    smooth(state, _MEAN_STEP, step, min(rows, _MEMORY))
-    smooth(state, _REPEATS, 1.0 if values[_FLAT] else 0.0, min(rows, _MEMORY))
+    smooth(state, _MEAN, tamed, remembered)
+    smooth(state, _MEAN_STEP, step, remembered)
+    add_to_runs(state[_FLAT_RUNS:], flat, recent[_FLAT], remembered)
+    add_to_runs(state[_QUIET_RUNS:], quiet, recent[_QUIET], remembered)
     add_to_cycle(cycle, time, ahead, tamed)
     if timed:
-        add_to_profile(days, day, tamed)
-        add_to_profile(weeks, week, tamed)
+        add_to_profile(days, _DAY_BINS, day, tamed)
+        add_to_profile(weeks, _WEEK_BINS, week, tamed)
 
 
 @inline
@@ -105,10 +129,9 @@ def _plain_views(state: Array, recent: Array, value: float, tamed: float, values
     rows, mean, step = state[_ROWS] + 1, state[_MEAN], abs(tamed - recent[_STEP])
     values[_HIGH], values[_LOW] = max(value - mean, 0.0), max(mean - value, 0.0)
     values[_STEP] = abs(value - recent[_HIGH])
-    values[_FLAT] = recent[_FLAT] = recent[_FLAT] + 1 if value == recent[_HIGH] else 0.0
+    recent[_FLAT] = recent[_FLAT] + 1 if value == recent[_HIGH] else 0.0
+    recent[_QUIET] = recent[_QUIET] + 1 if step <= _SMALL_STEP * state[_MEAN_STEP] else 0.0
     recent[_HIGH], recent[_STEP] = value, tamed
-    if state[_REPEATS] > 1 - 0.5 / _MEMORY:
-        values[_FLAT] = min(values[_FLAT], 1.0)
     values[_LEVEL_4] = abs(smooth(recent, _LEVEL_4, tamed, min(rows, 4.0)) - mean)
     values[_LEVEL_16] = abs(smooth(recent, _LEVEL_16, tamed, min(rows, 16.0)) - mean)
     values[_LEVEL_64] = abs(smooth(recent, _LEVEL_64, tamed, min(rows, 64.0)) - mean)
@@ -124,12 +147,8 @@ def _plain_views(state: Array, recent: Array, value: float, tamed: float, values
 
 @kernel
 def _doubt_thin_ladders(state: Array, values: Array, surprises: Array) -> None:
-    """Some views are mostly zero, and their first few other values say little about the rest."""
+    """A series may keep to one side of its mean, and its first few readings on the other say little."""
     rows = state[_ROWS] + 1
     for view in (_HIGH, _LOW):
         if state[_PANEL:][ladder_of(view)][POSITIVE] < SETTLED and values[view] < _FURTHEST_PULL * _reach(state):
             surprises[view] = min(surprises[view], math.log(rows))
-    if values[_FLAT]:
-        # A run is no stranger than that many repeats by chance.
-        repeats = min(state[_REPEATS] + 1 / min(rows, _MEMORY), 1.0)
-        surprises[_FLAT] = min(surprises[_FLAT], -values[_FLAT] * math.log(repeats))

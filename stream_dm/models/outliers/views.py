@@ -9,7 +9,6 @@ import math
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.outliers.tail import (
-    CLEAR,
     ENOUGH,
     LADDER_CELLS,
     SEEN,
@@ -19,10 +18,10 @@ from stream_dm.models.outliers.tail import (
     surprise_of,
 )
 
-# A panel of views: a count, a ladder for each view, then a ring of values that wait. Smoothed views come last.
+# A panel of views: a count, a ladder for each view, then for each smoothed view a ring of values that wait.
 _DELAY = 16
-# A clear outlier raises a ladder's top by this factor at most, so one glitch hides nothing and a habit is learned.
-_GROWTH = 1.5
+# A suspect instant value raises a ladder's top by this factor at most: a glitch hides nothing, a habit is learned.
+_GROWTH, _SUSPECT = 1.2, 10.0
 
 
 def panel_cells(spans: tuple[float, ...]) -> int:
@@ -45,17 +44,19 @@ def weigh_views(panel: Array, spans: Array, values: Array, surprises: Array) -> 
 
 @kernel
 def learn_views(panel: Array, spans: Array, values: Array, surprises: Array) -> None:
-    smoothed = 0
-    for span in spans:
-        smoothed += span > 1
-    waiting = 1 + len(spans) * LADDER_CELLS + int(panel[0]) % _DELAY * smoothed
+    rows, ring = int(panel[0]), 1 + len(spans) * LADDER_CELLS
     for view in range(len(spans)):
         ladder, value = panel[ladder_of(view)], values[view]
-        if surprises[view] > CLEAR and highest(ladder) > 0:
-            value = min(value, _GROWTH * highest(ladder))
         if spans[view] > 1:
-            value, panel[waiting] = panel[waiting] if panel[0] >= _DELAY else math.nan, value
-            waiting += 1
+            # A slow view keeps one value in several, and learns it that many times.
+            stride = max(int(spans[view]) // 4, 2)
+            cell = ring + rows // stride % _DELAY
+            due = panel[cell] if rows >= stride * _DELAY else math.nan
+            if (rows + 1) % stride == 0:
+                panel[cell] = value
+            value, ring = due, ring + _DELAY
+        elif surprises[view] > _SUSPECT and highest(ladder) > 0:
+            value = min(value, _GROWTH * highest(ladder))
         if value == value:
             add_to_ladder(ladder, value)
     panel[0] += 1

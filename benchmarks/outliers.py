@@ -1,0 +1,100 @@
+"""The detectors' score on NAB, false alarms on noise, and speed and memory with many sensors, in CPU time."""
+
+import time
+
+import numpy as np
+import pyarrow as pa
+from river import anomaly, preprocessing
+
+from benchmarks.harness import Ratio, data_folder, measure_call, print_ratios, print_table
+from tests.outliers import nab
+from tests.outliers.driving import NOISES, NUMERIC, build, detect, false_alarm_ratios, feed, threshold
+
+SENSORS = 100_000
+STEP_ROWS = 25_000
+# Readings of each sensor, and the goals in rows a second and bytes a sensor.
+FLEETS = {"zscore": (200, 3_000_000, 1024), "anomaly": (200, 200_000, 32 * 1024)}
+
+
+def print_nab() -> None:
+    results = nab.anomaly_results(data_folder())
+    rows = []
+    # Every third series, in order of name, was left out while the detector was designed.
+    designed_on = [result for index, result in enumerate(results) if index % 3 != 2]
+    for name, part in (("all", results), ("designed on", designed_on), ("held out", results[2::3])):
+        at_rates = (nab.score_at(part, threshold(rate)) for rate in (1e-3, 1e-4, 1e-6))
+        rows.append([name, len(part), *(f"{score:.1f}" for score in (nab.best_score(part)[0], *at_rates))])
+    headings = ("Series", "Count", "Best threshold", "Rate 1e-3", "Rate 1e-4", "Rate 1e-6")
+    print_table("anomaly on NAB, standard profile (goal: 70 for all)", headings, rows)
+
+
+def print_false_alarms() -> None:
+    shapes = ((1000, 300), (100, 3000), (6, 50_000))
+    cases = [*((name, noise) for name in NUMERIC for noise in NOISES), ("markov", "quantised")]
+    rows = [
+        [*case, *(" ".join(f"{ratio:.2f}" for ratio in false_alarm_ratios(*case, *shape)) for shape in shapes)]
+        for case in cases
+    ]
+    headings = ("Detector", "Noise", *(f"{series:,} series of {length:,}" for series, length in shapes))
+    print_table("False alarms over the rate asked for, at 1e-2, 1e-3 and 1e-4", headings, rows)
+
+
+def fleet(name: str, readings: int) -> tuple[float, float]:
+    """Rows a second and bytes a sensor. Sensors report in a new order each round."""
+    random = np.random.default_rng(1)
+    names = pa.array([f"sensor-{sensor}" for sensor in range(SENSORS)])
+    model = build(name, pa.record_batch({"x": [0.0], "key": ["a"]}), timed=True)
+    spent = 0.0
+    for reading in range(readings):
+        rows = pa.record_batch({"x": random.normal(size=SENSORS), "key": names.take(random.permutation(SENSORS))})
+        times = np.full(STEP_ROWS, reading * 300_000_000)
+        start = time.process_time()
+        for first in range(0, SENSORS, STEP_ROWS):
+            feed(model, rows.slice(first, STEP_ROWS), times)
+        # The first round compiles and allocates.
+        spent += time.process_time() - start if reading else 0.0
+    return (readings - 1) * SENSORS / spent, model.state_bytes() / SENSORS
+
+
+def print_fleets() -> None:
+    rows = []
+    for name, (readings, least_rate, most_bytes) in FLEETS.items():
+        rate, size = fleet(name, readings)
+        rows.append([name, *(f"{figure:,.0f}" for figure in (rate, least_rate, size, most_bytes))])
+    print_table(f"{SENSORS:,} sensors, from memory", ("Detector", "Rows/s", "Goal", "Bytes a sensor", "Goal"), rows)
+
+
+def trees_ratio() -> Ratio:
+    """Random trees cannot give the same scores, so each side's ranking of planted outliers stands beside the ratio."""
+    random = np.random.default_rng(1)
+    x = random.normal(size=(20_000, 8))
+    planted = np.arange(1000, len(x), 200)
+    x[planted] *= 3
+    points, columns = [dict(enumerate(row)) for row in x.tolist()], x.T.copy()
+
+    def score_then_learn() -> list[float]:
+        # River's trees need features between 0 and 1.
+        model, scores = preprocessing.MinMaxScaler() | anomaly.HalfSpaceTrees(seed=1), []
+        for point in points:
+            scores.append(model.score_one(point))
+            model.learn_one(point)
+        return scores
+
+    def area_under_curve(scores: np.ndarray) -> float:
+        return float(np.mean(scores[planted, None] > np.delete(scores, planted)[1000:]))
+
+    our_cost, (ours, _) = measure_call(lambda: detect("half_space_trees", *columns), repeats=7)
+    their_cost, theirs = measure_call(score_then_learn, repeats=2)
+    note = f"AUC {area_under_curve(ours):.3f} against {area_under_curve(np.array(theirs)):.3f}"
+    return Ratio("half_space_trees", "river", len(x) / our_cost.cpu, len(x) / their_cost.cpu, 20, note)
+
+
+def main() -> None:
+    print_nab()
+    print_false_alarms()
+    print_fleets()
+    print_ratios("10 trees of depth 8 on 8 features, from memory", [trees_ratio()])
+
+
+if __name__ == "__main__":
+    main()
