@@ -12,8 +12,9 @@ from tests.outliers.driving import NOISES, NUMERIC, build, detect, false_alarm_r
 
 SENSORS = 100_000
 STEP_ROWS = 25_000
-# Readings of each sensor, and the goals in rows a second and bytes a sensor.
-FLEETS = {"zscore": (200, 3_000_000, 1024), "anomaly": (200, 200_000, 32 * 1024)}
+READINGS = 200
+# In rows a second and bytes a sensor.
+GOALS = {"zscore": (3_000_000, 1024), "anomaly": (200_000, 32 * 1024)}
 
 
 def print_nab() -> None:
@@ -39,29 +40,31 @@ def print_false_alarms() -> None:
     print_table("False alarms over the rate asked for, at 1e-2, 1e-3 and 1e-4", headings, rows)
 
 
-def fleet(name: str, readings: int) -> tuple[float, float]:
-    """Rows a second and bytes a sensor. Sensors report in a new order each round."""
+def fleet(name: str, shuffled: bool) -> tuple[float, float]:
+    """Rows a second and bytes a sensor. Sensors report in turn, or in a new order each round."""
     random = np.random.default_rng(1)
     names = pa.array([f"sensor-{sensor}" for sensor in range(SENSORS)])
     model = build(name, pa.record_batch({"x": [0.0], "key": ["a"]}), timed=True)
     spent = 0.0
-    for reading in range(readings):
-        rows = pa.record_batch({"x": random.normal(size=SENSORS), "key": names.take(random.permutation(SENSORS))})
+    for reading in range(READINGS):
+        keys = names.take(random.permutation(SENSORS)) if shuffled else names
+        rows = pa.record_batch({"x": random.normal(size=SENSORS), "key": keys})
         times = np.full(STEP_ROWS, reading * 300_000_000)
         start = time.process_time()
         for first in range(0, SENSORS, STEP_ROWS):
             feed(model, rows.slice(first, STEP_ROWS), times)
         # The first round compiles and allocates.
         spent += time.process_time() - start if reading else 0.0
-    return (readings - 1) * SENSORS / spent, model.state_bytes() / SENSORS
+    return (READINGS - 1) * SENSORS / spent, model.state_bytes() / SENSORS
 
 
 def print_fleets() -> None:
     rows = []
-    for name, (readings, least_rate, most_bytes) in FLEETS.items():
-        rate, size = fleet(name, readings)
-        rows.append([name, *(f"{figure:,.0f}" for figure in (rate, least_rate, size, most_bytes))])
-    print_table(f"{SENSORS:,} sensors, from memory", ("Detector", "Rows/s", "Goal", "Bytes a sensor", "Goal"), rows)
+    for name, (least_rate, most_bytes) in GOALS.items():
+        (in_turn, size), (shuffled, _) = fleet(name, False), fleet(name, True)
+        rows.append([name, *(f"{figure:,.0f}" for figure in (in_turn, shuffled, least_rate, size, most_bytes))])
+    headings = ("Detector", "Rows/s in turn", "Rows/s shuffled", "Goal", "Bytes a sensor", "Goal")
+    print_table(f"{SENSORS:,} sensors, from memory", headings, rows)
 
 
 def trees_ratio() -> Ratio:

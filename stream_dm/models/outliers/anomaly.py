@@ -64,7 +64,8 @@ def build_anomaly(parameters: AnomalyParameters, source: ModelInput) -> RowwiseM
     model = Anomaly(
         limit=parameters.limit,
         width=encoder.width,
-        timed=source.time is not None,
+        # Arrival time would make a replay score differently.
+        timed=source.time is not None and source.time.name is not None,
         spans=np.array(SERIES_SPANS),
         joint_spans=np.array(_JOINT_SPANS),
         values=np.zeros(SERIES_VIEWS),

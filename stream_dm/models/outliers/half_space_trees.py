@@ -21,7 +21,7 @@ from stream_dm.models.rowwise import RowwiseModel, cells, observe
 # A key's block: the judge, the moments, and each tree's counts. Node 1 is the root; node n has 2n and 2n + 1.
 _ROWS, _MOMENTS = JUDGE_CELLS, JUDGE_CELLS + 1
 # In standard deviations: how far from the mean the first cut may lie, and where the distance starts to count.
-_FIRST_CUT, _REACH, _CORE = 2.0, 6.0, 1.0
+_FIRST_CUT, _REACH, _CORE = 2.0, 6.0, 2.0
 _FEW_ROWS = 4.0
 
 

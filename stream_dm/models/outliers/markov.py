@@ -74,7 +74,7 @@ def _state_of(x: Array) -> int:
     state, present = 0, False
     for value in x:
         present |= value == value
-        state = mixed(state, np.float64(value + 0.0).view(np.int64) if value == value else -2)
+        state = mixed(state, int(np.float64(value + 0.0).view(np.int64)) if value == value else -2)
     return max(state, 1) if present else 0
 
 

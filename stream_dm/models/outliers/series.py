@@ -70,9 +70,10 @@ def observe_series(
     step, remembered = abs(tamed - recent[_STEP]), min(rows, _MEMORY)
     # The first reading equals the zero that a block starts with, which is no run.
     flat, quiet = recent[_FLAT] if rows > 2 else 0.0, recent[_QUIET]
-    _plain_views(state, recent, value, tamed, values)
-    if ticks_in(cycle, time - recent[_TIME]) > 1:
-        values[_STEP] = math.nan
+    # Across a gap in the readings, a large step is no surprise.
+    after_gap = ticks_in(cycle, time - recent[_TIME]) > 1
+    values[_STEP] = math.nan if after_gap else abs(value - recent[_HIGH])
+    _plain_views(state, recent, value, tamed, min(step, state[_MEAN_STEP]) if after_gap else step, values)
     recent[_TIME] = time
 
     day, week = time // (DAY // _DAY_BINS) % _DAY_BINS, time // (7 * DAY // _WEEK_BINS) % _WEEK_BINS
@@ -125,10 +126,9 @@ def _tamed(state: Array, value: float) -> float:
 
 
 @kernel
-def _plain_views(state: Array, recent: Array, value: float, tamed: float, values: Array) -> None:
-    rows, mean, step = state[_ROWS] + 1, state[_MEAN], abs(tamed - recent[_STEP])
+def _plain_views(state: Array, recent: Array, value: float, tamed: float, step: float, values: Array) -> None:
+    rows, mean = state[_ROWS] + 1, state[_MEAN]
     values[_HIGH], values[_LOW] = max(value - mean, 0.0), max(mean - value, 0.0)
-    values[_STEP] = abs(value - recent[_HIGH])
     recent[_FLAT] = recent[_FLAT] + 1 if value == recent[_HIGH] else 0.0
     recent[_QUIET] = recent[_QUIET] + 1 if step <= _SMALL_STEP * state[_MEAN_STEP] else 0.0
     recent[_HIGH], recent[_STEP] = value, tamed
