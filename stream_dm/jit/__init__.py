@@ -2,7 +2,7 @@
 
 Importing this package does not import numba: that happens at a kernel's first call, so planning a query stays
 quick. Kernels run without the GIL and without reference counting, so they cannot allocate arrays: the caller
-passes every output and scratch buffer. With NUMBA_DISABLE_JIT=1 they run as plain Python, and with
+passes every output and scratch buffer. They take no default arguments and do not recurse. With NUMBA_DISABLE_JIT=1 they run as plain Python, and with
 NUMBA_BOUNDSCHECK=1 every index is checked.
 """
 
@@ -16,18 +16,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 class _Kernel:
     def __init__(self, function: Callable[..., Any], inline: bool) -> None:
         update_wrapper(self, function)
-        self._function = function
-        self._inline = inline
+        self.body = (function, inline)
 
     @cached_property
     def _compiled(self) -> Any:
         from stream_dm.jit import compiler
 
-        return compiler.compile_lazily(self._function, self._inline)
+        return compiler.entry_point(self.body[0])
 
-    @property
+    @cached_property
     def _numba_type_(self) -> Any:
-        return self._compiled._numba_type_
+        from stream_dm.jit import compiler
+
+        return compiler.callee_type(lambda arguments: self.body)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled(*arguments)
@@ -52,12 +53,12 @@ class Method:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.bodies: dict[type, Callable[..., Any]] = {}
+        self.bodies: dict[type, _Kernel] = {}
 
     def of(self, state_class: type) -> Callable[[F], F]:
         def register(function: F) -> F:
-            self.bodies[state_class] = compiled = inline(function)
-            return compiled
+            self.bodies[state_class] = function if isinstance(function, _Kernel) else _Kernel(function, inline=True)
+            return cast(F, self.bodies[state_class])
 
         return register
 
@@ -65,7 +66,7 @@ class Method:
     def _numba_type_(self) -> Any:
         from stream_dm.jit import compiler
 
-        return compiler.dispatch_on_class(self.name, self.bodies)
+        return compiler.callee_type(lambda arguments: self.bodies[arguments[0].instance_class].body)
 
     def __call__(self, state: Any, *arguments: Any) -> Any:
         return self.bodies[type(state)](state, *arguments)

@@ -1,13 +1,18 @@
-"""Hands kernels to numba."""
+"""Hands kernels to numba.
+
+numba would optimise every helper and turn it into machine code on its own, and again within each caller. Here a
+function that a kernel calls is only lowered, and the kernel that Python calls is optimised once as a whole, which
+halves the time to compile.
+"""
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numba
-from numba.core import registry, types, typing
+from numba.core import codegen, compiler, registry, types, typing, utils
 from numba.extending import lower_builtin
 
 from stream_dm.jit.cache import KernelCache
@@ -15,46 +20,68 @@ from stream_dm.jit.cache import KernelCache
 log = logging.getLogger("stream_dm")
 
 # Reference counting on a tuple of arrays costs over 100 ns a call, so it is off.
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _creating = threading.Lock()
 
 
-def compile_lazily(function: Callable[..., Any], inline: bool) -> Any:
+def entry_point(function: Callable[..., Any]) -> Any:
+    """The function as Python calls it."""
     if numba.config.DISABLE_JIT:
         return function
     with _creating:
-        if inline:
-            return numba.njit(function, forceinline=True, **_OPTIONS)
-        dispatcher = numba.njit(function, **_OPTIONS)
+        dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
         dispatcher._cache = KernelCache(function, on_miss=_announce)
         return dispatcher
+
+
+def callee_type(choose: Callable[[Any], tuple[Callable[..., Any], bool]]) -> Any:
+    """The numba type of a function that kernels call. From the argument types, `choose` gives its body and
+    whether to inline it."""
+
+    def key() -> None: ...
+
+    class Template(typing.templates.AbstractTemplate):  # type: ignore[misc]
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            body, inline = choose(arguments)
+            parameters = utils.pysignature(body)
+            plain = tuple(types.unliteral(argument) for argument in parameters.bind(*arguments, **keywords).args)
+            return _lowered(body, inline, plain).signature.replace(pysig=parameters)
+
+    @lower_builtin(key, types.VarArg(types.Any))  # type: ignore[untyped-decorator]
+    def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = _lowered(*choose(signature.args), signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, result.signature, arguments)
+
+    Template.key = staticmethod(key)
+    registry.cpu_target.target_context.refresh()
+    return types.Function(Template)
+
+
+class _Unoptimised(codegen.JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None: ...
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@cache
+def _lowered(body: Callable[..., Any], inline: bool, arguments: tuple[Any, ...]) -> Any:
+    target = registry.cpu_target
+    flags = compiler.Flags()
+    target.options.parse_as_flags(flags, _OPTIONS | {"nopython": True, "no_cpython_wrapper": True})
+    flags.no_compile, flags.forceinline = True, inline
+    library = _Unoptimised(target.target_context.codegen(), body.__name__)
+    result = compiler.compile_extra(
+        target.typing_context, target.target_context, body, arguments, None, flags, {}, library
+    )
+    library.finalize()
+    return result
 
 
 @cache
 def _announce() -> None:
     log.info("Compiling the kernels that this plan uses. This happens once; later runs start at once.")
-
-
-def dispatch_on_class(name: str, bodies: Mapping[type, Any]) -> Any:
-    """The numba type of a function that calls the body registered for its first argument's class."""
-
-    def key() -> None: ...
-
-    def body_for(state: Any) -> Any:
-        return bodies[state.instance_class]._numba_type_
-
-    class Template(typing.templates.AbstractTemplate):  # type: ignore[misc]
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            plain = tuple(types.unliteral(argument) for argument in arguments)
-            return body_for(plain[0]).get_call_type(self.context, plain, keywords)
-
-    @lower_builtin(key, types.VarArg(types.Any))  # type: ignore[untyped-decorator]
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        result = body_for(signature.args[0]).dispatcher.get_compile_result(signature)
-        context.add_linking_libs([result.library])
-        return context.call_internal(builder, result.fndesc, signature, arguments)
-
-    key.__name__ = name
-    Template.key = staticmethod(key)
-    registry.cpu_target.target_context.refresh()
-    return types.Function(Template)

@@ -115,6 +115,10 @@ class Operator(ABC):
         """The memory that the state holds, without spilled rows. Called every step, so it must be cheap."""
         return 0
 
+    def describe(self) -> str:
+        """What it has learned, for people to read."""
+        return ""
+
     def statistics(self) -> Mapping[str, float]:
         """Figures for the closing summary and /metrics, such as a model's `accuracy`."""
         return {}

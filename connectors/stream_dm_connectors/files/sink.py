@@ -48,7 +48,7 @@ class FileSink(Sink):
                 except Changed as change:
                     self._go_on_at_end(change)
             else:
-                file.start_at(None if options.append else 0)
+                file.start_at(None if options.append or resume.append else 0)
                 file.drop_ahead()
             if file.length:
                 self._check_header()

@@ -1,0 +1,299 @@
+"""Density-based clusters of any shape, from a fixed number of fading micro-clusters (after Cao et al., 2006).
+
+A row joins the nearest micro-cluster within a radius, or replaces the one unused for longest. The radius settles
+where a tenth of the rows find none. Now and then neighbouring micro-clusters are linked from the densest down, and
+two groups stay apart only if the density between them dips (Chazal et al., 2013).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.base import ModelInput
+from stream_dm.models.moments import NO_SPREAD
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+from stream_dm.models.series.inputs import without_text
+from stream_dm.options import Options
+
+NOISE = -1
+# A key's block: these cells, each feature's scale, then the micro-clusters.
+_ROWS, _COUNT, _RADIUS, _REVIEWED, _SCALES = range(5)
+_WEIGHT, _USED_AT, _LABEL, _CENTRE = range(4)
+_WARM_UP = 30
+_MISS_RATE = 0.1
+_FIRST_RADIUS, _LEAST_RADIUS = 0.5, 0.03  # in standard deviations
+_LINK = 2.5  # radii between neighbours
+_LIGHT = 0.1  # of the mean weight: a lighter micro-cluster is noise
+_DIP = 0.4  # of the lower peak: less density than this parts two groups
+_LEAST_SHARE = 0.01  # of all weight: a lighter group is noise
+
+
+class MicroClusters(NamedTuple):
+    size: int
+    k: int
+    """0 for as many as there are."""
+    width: int
+    half_life: float
+    densities: Array
+    masses: Array
+    votes: Array
+    groups: Array
+    """For each micro-cluster, the one that stands for its group, or NOISE."""
+    order: Array
+    labels: Array
+
+
+class MicroClustersParameters(Options):
+    """Finds dense groups of any shape, without being told how many."""
+
+    k: int | None = Field(None, ge=1, le=100, description="Merges or splits the groups until there are this many.")
+    size: int = Field(
+        200, ge=20, le=2000, description="The most micro-clusters for each key. More of them follow finer shapes."
+    )
+    half_life: int = Field(5000, ge=100, le=10**12, description="The learned rows after which a row weighs half.")
+
+
+def build_micro_clusters(parameters: MicroClustersParameters, source: ModelInput) -> RowwiseModel:
+    encoder = without_text("micro_clusters", source)
+    size = max(parameters.size, 2 * (parameters.k or 0))
+    scratch = *np.zeros((3, size)), *np.zeros((3, size), np.int64)
+    model = MicroClusters(size, parameters.k or 0, encoder.width, float(parameters.half_life), *scratch)
+    return RowwiseModel(source, encoder, {"cluster": pa.int32(), "distance": pa.float64()}, model)
+
+
+@inline
+def _at(width: int, micro: int) -> int:
+    return _SCALES + width + micro * (_CENTRE + width)
+
+
+@inline
+def _centre(width: int, micro: int) -> slice:
+    return slice(_at(width, micro) + _CENTRE, _at(width, micro + 1))
+
+
+@inline
+def _gap(state: Array, micro: int, x: Array) -> float:
+    """The squared distance in standard deviations, over the features that are present."""
+    at, total = np.uint64(_at(len(x), micro) + _CENTRE), 0.0
+    for j in range(len(x)):
+        total += state[_SCALES + j] * (x[j] - state[at + np.uint64(j)]) ** 2 if x[j] == x[j] else 0.0
+    return total
+
+
+@cells.of(MicroClusters)
+def _cells(model: MicroClusters, state: Array) -> int:
+    return _at(model.width, min(model.size, int(state[_COUNT]) + 1 if len(state) else 1))
+
+
+@observe.of(MicroClusters)
+def _observe(model: MicroClusters, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
+    present = False
+    for value in x:
+        present |= value == value
+    if not present:
+        return
+    nearest, least, member, least_to_member = 0, np.inf, NOISE, np.inf
+    for micro in range(int(state[_COUNT])):
+        gap = _gap(state, micro, x)
+        if gap < least_to_member:
+            if gap < least:
+                nearest, least = micro, gap
+            if state[_at(len(x), micro) + _LABEL] != NOISE:
+                member, least_to_member = micro, gap
+    if member != NOISE and state[_ROWS] >= _WARM_UP:
+        within = model.k > 0 or least_to_member <= (_LINK * state[_RADIUS]) ** 2
+        centre, squares = state[_centre(len(x), member)], 0.0
+        for j in range(len(x)):
+            squares += (x[j] - centre[j]) ** 2 if x[j] == x[j] else 0.0
+        out[0], out[1] = state[_at(len(x), member) + _LABEL] if within else NOISE, math.sqrt(squares)
+    if learn:
+        _learn(model, state, x, nearest, least)
+        if state[_ROWS] - state[_REVIEWED] >= min(state[_REVIEWED] / 8, 2 * model.size, model.half_life / 4):
+            _review(model, state)
+
+
+@kernel
+def _learn(model: MicroClusters, state: Array, x: Array, nearest: int, gap: float) -> None:
+    width, count, radius = len(x), int(state[_COUNT]), state[_RADIUS] or _FIRST_RADIUS
+    missed, chosen = gap > radius**2, nearest
+    state[_ROWS] += 1
+    state[_RADIUS] = max(radius * (1 + max(0.01, 4 / (10 + state[_ROWS])) * (missed - _MISS_RATE)), _LEAST_RADIUS)
+    if missed:
+        chosen = count if count < model.size else 0
+        for micro in range(count if count == model.size else 0):
+            if state[_at(width, micro) + _USED_AT] < state[_at(width, chosen) + _USED_AT]:
+                chosen = micro
+        state[_COUNT] = max(count, chosen + 1)
+        state[_at(width, chosen) + _WEIGHT], state[_at(width, chosen) + _LABEL] = 0, NOISE
+    own, neighbour = state[_at(width, chosen) :], state[_centre(width, nearest)]
+    own[_WEIGHT] += 1
+    own[_USED_AT] = state[_ROWS]
+    for j in range(width):
+        value = x[j] if x[j] == x[j] else neighbour[j]
+        own[_CENTRE + j] = value if missed else own[_CENTRE + j] + (value - own[_CENTRE + j]) / own[_WEIGHT]
+
+
+@kernel
+def _review(model: MicroClusters, state: Array) -> None:
+    width, count, total = model.width, int(state[_COUNT]), 0.0
+    keep = 0.5 ** ((state[_ROWS] - state[_REVIEWED]) / model.half_life)
+    state[_REVIEWED] = state[_ROWS]
+    for micro in range(count):
+        state[_at(width, micro)] = max(state[_at(width, micro)] * keep, 1e-30)
+        total += state[_at(width, micro)]
+    for micro in range(count):
+        model.groups[micro] = 0 if state[_at(width, micro)] >= _LIGHT * total / count else NOISE
+    for j in range(width):
+        _, variance, _ = _moments(model, state, 0, j)
+        state[_SCALES + j] = 1 / max(variance, NO_SPREAD)
+    _link(model, state, _sort_by_density(model, state))
+    found = _drop_light_groups(model, state)
+    if model.k:
+        for _ in range(model.k, found):
+            _merge_closest(model, state)
+        for _ in range(found, model.k):
+            _split_widest(model, state)
+    _relabel(model, state)
+
+
+@kernel
+def _moments(model: MicroClusters, state: Array, group: int, j: int) -> tuple[float, float, float]:
+    """A group's mean and variance in one feature, and its weight."""
+    mean = squares = total = 0.0
+    for micro in range(int(state[_COUNT])):
+        if model.groups[micro] == group:
+            weight, value = state[_at(model.width, micro)], state[_at(model.width, micro) + _CENTRE + j]
+            total += weight
+            gap = value - mean
+            mean += gap * (weight / total)
+            squares += weight * gap * (value - mean)
+    return mean, squares / total, total
+
+
+@kernel
+def _sort_by_density(model: MicroClusters, state: Array) -> int:
+    """Puts the micro-clusters that are not noise in `order`, densest first, and gives their number."""
+    count, dense, reach = int(state[_COUNT]), 0, (_LINK * state[_RADIUS]) ** 2
+    for micro in range(count):
+        if model.groups[micro] == NOISE:
+            continue
+        centre, density = state[_centre(model.width, micro)], 0.0
+        for other in range(count):
+            density += state[_at(model.width, other)] * max(1 - _gap(state, other, centre) / reach, 0.0) ** 2
+        model.densities[micro], place = density, dense
+        while place and model.densities[model.order[place - 1]] < density:
+            model.order[place] = model.order[place - 1]
+            place -= 1
+        model.order[place] = micro
+        dense += 1
+    return dense
+
+
+@inline
+def _join(groups: Array, absorbed: int, into: int) -> None:
+    for micro in range(len(groups)):
+        if groups[micro] == absorbed:
+            groups[micro] = into
+
+
+@kernel
+def _link(model: MicroClusters, state: Array, dense: int) -> None:
+    """A group is known by its densest micro-cluster, its peak."""
+    groups, densities, reach = model.groups[: int(state[_COUNT])], model.densities, (_LINK * state[_RADIUS]) ** 2
+    for micro in model.order[:dense]:
+        groups[micro] = micro
+    for place in range(dense):
+        micro = model.order[place]
+        centre = state[_centre(model.width, micro)]
+        for other in model.order[:place]:
+            low, high = groups[micro], groups[other]
+            if low != high and _gap(state, other, centre) <= reach:
+                if densities[low] > densities[high]:
+                    low, high = high, low
+                # A dip must also be more than chance would give with so few rows.
+                if densities[micro] >= min(_DIP * densities[low], densities[low] - 3 * math.sqrt(densities[low])):
+                    _join(groups, low, high)
+
+
+@kernel
+def _drop_light_groups(model: MicroClusters, state: Array) -> int:
+    """Gives the number of groups that are left."""
+    groups, total, heaviest, found = model.groups[: int(state[_COUNT])], 0.0, 0.0, 0
+    for micro in range(len(groups)):
+        model.masses[micro] = _moments(model, state, micro, 0)[2] if groups[micro] == micro else 0.0
+        total, heaviest = total + model.masses[micro], max(heaviest, model.masses[micro])
+    for micro in range(len(groups)):
+        if model.masses[micro] >= min(max(_LEAST_SHARE * total / max(model.k / 10, 1), 3.0), heaviest):
+            found += 1
+        elif groups[micro] == micro:
+            _join(groups, micro, NOISE)
+    return found
+
+
+@kernel
+def _merge_closest(model: MicroClusters, state: Array) -> None:
+    """Single linkage, which keeps shapes whole."""
+    groups, least, absorbed, into = model.groups[: int(state[_COUNT])], np.inf, 0, 0
+    for micro in range(len(groups)):
+        centre = state[_centre(model.width, micro)]
+        for other in range(micro if groups[micro] != NOISE else 0):
+            if groups[other] != NOISE and groups[other] != groups[micro]:
+                gap = _gap(state, other, centre)
+                if gap < least:
+                    least, absorbed, into = gap, groups[micro], groups[other]
+    _join(groups, absorbed, into)
+
+
+@kernel
+def _split_widest(model: MicroClusters, state: Array) -> None:
+    """Cuts the group with the greatest sum of squares in one feature at its mean there."""
+    groups, most, widest, feature, cut = model.groups[: int(state[_COUNT])], 0.0, NOISE, 0, 0.0
+    for group in range(len(groups)):
+        for j in range(model.width if groups[group] == group else 0):
+            mean, variance, weight = _moments(model, state, group, j)
+            if variance * weight * state[_SCALES + j] > most:
+                most, widest, feature, cut = variance * weight * state[_SCALES + j], group, j, mean
+    if widest == NOISE:
+        return
+    side, new = state[_at(model.width, widest) + _CENTRE + feature] > cut, NOISE
+    for micro in range(len(groups)):
+        if groups[micro] == widest and (state[_at(model.width, micro) + _CENTRE + feature] > cut) != side:
+            groups[micro] = new = micro if new == NOISE else new
+
+
+@kernel
+def _relabel(model: MicroClusters, state: Array) -> None:
+    """Each old label goes to the group that holds most of its weight. Other groups take the lowest free labels."""
+    groups, votes = model.groups[: int(state[_COUNT])], model.votes
+    labels, claims, owners = model.labels, model.masses, model.order
+    for index in range(model.size):
+        labels[index], owners[index], claims[index] = NOISE, NOISE, 0.0
+    for group in range(len(groups)):
+        if groups[group] != group:
+            continue
+        for label in range(model.size):
+            votes[label] = 0.0
+        best = 0
+        for micro in range(len(groups)):
+            label = int(state[_at(model.width, micro) + _LABEL])
+            if groups[micro] == group and label != NOISE:
+                votes[label] += state[_at(model.width, micro)]
+                best = label if votes[label] > votes[best] else best
+        if votes[best] > claims[best]:
+            owners[best], claims[best] = group, votes[best]
+    for label in range(model.size):
+        if owners[label] != NOISE:
+            labels[owners[label]] = label
+    free = 0
+    for micro in range(len(groups)):
+        group = groups[micro]
+        if group != NOISE and labels[group] == NOISE:
+            while owners[free] != NOISE:
+                free += 1
+            labels[group], owners[free] = free, group
+        state[_at(model.width, micro) + _LABEL] = NOISE if group == NOISE else labels[group]

@@ -1,0 +1,136 @@
+"""Changes in a feature's mean, by ADWIN or by the Page-Hinkley test (Page, 1954).
+
+Each feature has a detector of its own, which starts again after a change, so that a change is reported once.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline, kernel
+from stream_dm.models.adwin import ADWIN_CELLS, adwin_add
+from stream_dm.models.base import ModelInput
+from stream_dm.models.rowwise import RowwiseModel, cells, observe
+from stream_dm.models.series.inputs import without_text
+from stream_dm.options import Options
+
+# A key's block is one cell that says it has warmed up, then a run of cells for each feature. A detector's cells
+# first hold the values of its warm-up.
+_COUNT, _MEAN, _SQUARES, _DETECTOR = range(4)
+_RISE, _FALL = _DETECTOR, _DETECTOR + 1
+_WARM_UP = 32
+# In standard deviations: how far out a value may count, and the shift that Page-Hinkley is quickest to find.
+_REACH, _PAGE_REACH, _SHIFT = 6.0, 2.5, 0.5
+
+
+class Drift(NamedTuple):
+    numbers: int
+    """The features after them are booleans."""
+    stride: int
+    width: int
+    adwin: bool
+    delta: float
+    threshold: float
+    first_values: Array
+
+
+class DriftParameters(Options):
+    """Says when the mean of a feature, or the rate of a boolean one, has changed."""
+
+    method: Literal["adwin", "page_hinkley"] = Field(
+        "adwin", description="`adwin` finds changes of any size. `page_hinkley` finds large ones sooner."
+    )
+    delta: float = Field(
+        0.002, ge=1e-30, le=0.5, description="A smaller value gives fewer false alarms and finds changes later."
+    )
+
+
+def build_drift(parameters: DriftParameters, source: ModelInput) -> RowwiseModel:
+    encoder = without_text("drift", source)
+    adwin = parameters.method == "adwin"
+    model = Drift(
+        numbers=encoder.numbers,
+        stride=_DETECTOR + (ADWIN_CELLS if adwin else _WARM_UP),
+        width=encoder.width,
+        adwin=adwin,
+        delta=parameters.delta,
+        threshold=-2 * math.log(parameters.delta),
+        first_values=np.zeros(_WARM_UP),
+    )
+    return RowwiseModel(source, encoder, {"drift": pa.bool_()}, model)
+
+
+@cells.of(Drift)
+def _cells(model: Drift, state: Array) -> int:
+    return 1 + model.width * model.stride
+
+
+@observe.of(Drift)
+def _observe(model: Drift, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
+    present = changed = False
+    for j in range(len(x)):
+        if x[j] != x[j]:
+            continue
+        present = True
+        if not learn:
+            continue
+        own = state[1 + j * model.stride : 1 + (j + 1) * model.stride]
+        if own[_COUNT] < _WARM_UP:
+            own[_DETECTOR + int(own[_COUNT])] = x[j]
+            own[_COUNT] += 1
+            if own[_COUNT] == _WARM_UP:
+                _start(model, own, j < model.numbers)
+                state[0] = 1
+        elif _add(model, own, x[j], j < model.numbers):
+            own[_COUNT], changed = 0, True
+    if present and state[0]:
+        out[0] = changed
+
+
+@kernel
+def _start(model: Drift, own: Array, is_number: bool) -> None:
+    """Learns the warm-up's values, with the two extremes pulled in, since there was no spread to judge them by."""
+    lowest = low = np.inf
+    highest = high = -np.inf
+    for index in range(_WARM_UP):
+        model.first_values[index] = value = own[_DETECTOR + index]
+        lowest, low = min(lowest, value), min(low, max(lowest, value))
+        highest, high = max(highest, value), max(high, min(highest, value))
+    for cell in range(len(own)):
+        own[cell] = 0
+    for value in model.first_values:
+        kept = min(max(value, 2 * low - high), 2 * high - low) if is_number else value
+        _add_to_spread(own, kept)
+        if model.adwin:
+            adwin_add(own, _DETECTOR, kept, model.delta)
+
+
+@inline
+def _add_to_spread(own: Array, value: float) -> None:
+    own[_COUNT] += 1
+    gap = value - own[_MEAN]
+    own[_MEAN] += gap / own[_COUNT]
+    own[_SQUARES] += gap * (value - own[_MEAN])
+
+
+@inline
+def _add(model: Drift, own: Array, value: float, is_number: bool) -> bool:
+    mean, spread = own[_MEAN], math.sqrt(own[_SQUARES] / own[_COUNT])
+    if is_number and spread > 0:
+        value = min(max(value, mean - _REACH * spread), mean + _REACH * spread)
+    _add_to_spread(own, value)
+    if model.adwin:
+        return adwin_add(own, _DETECTOR, value, model.delta) != 0
+    # The sums are log-likelihood ratios: of a shifted mean for a number, and of doubled or halved odds for a boolean.
+    if is_number:
+        score = min(max((value - mean) / (spread + 1e-200), -_PAGE_REACH), _PAGE_REACH)
+        rise, fall = _SHIFT * (score - _SHIFT / 2), _SHIFT * (-score - _SHIFT / 2)
+    else:
+        rise = math.log((1 + value) / (1 + mean))
+        fall = math.log((2 - value) / (2 - mean))
+    own[_RISE], own[_FALL] = max(own[_RISE] + rise, 0.0), max(own[_FALL] + fall, 0.0)
+    return bool(max(own[_RISE], own[_FALL]) > model.threshold)

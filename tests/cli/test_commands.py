@@ -1,0 +1,89 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.running import COMMAND, cli, read_lines, wait_for, write_lines
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+
+DOUBLED = "CREATE STREAM s (n INT) FROM 'in.jsonl';\nSELECT 2 * n AS twice FROM s;"
+ENDLESS = "CREATE STREAM s (id BIGINT) FROM 'generate://transactions';\nSELECT id FROM s"
+
+
+def test_results_go_to_standard_output_and_the_summary_to_standard_error():
+    Path("q.sql").write_text(DOUBLED)
+    write_lines("in.jsonl", [{"n": 1}, "?", {"n": 2}])
+    done = cli("run", "q.sql")
+    assert (done.returncode, [json.loads(line) for line in done.stdout.splitlines()]) == (
+        0,
+        [{"twice": 2}, {"twice": 4}],
+    )
+    assert "3 rows in, 2 out, 0 late, 1 dead" in done.stderr
+    assert [letter["payload"] for letter in read_lines(done.stderr.split()[-1])] == ["?"]
+
+
+def test_redirecting_and_options():
+    Path("q.sql").write_bytes(b"\xef\xbb\xbf" + DOUBLED.replace("\n", "\r\n").encode())
+    done = cli("run", "q.sql", "--from", "S=-", "--with", "s.format=csv", "--to", "select_1=out.csv", input="N\n4\n")
+    assert done.returncode == 0, done.stderr
+    assert Path("out.csv").read_text().split() == ["twice", "8"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["check", "typo.sql"], 2, "typo.sql:2:12"),
+        (["run", "missing.sql"], 2, "Cannot read missing.sql"),
+        (["run", "q.sql", "--from", "in.jsonl"], 2, "NAME=URL"),
+        (["run", "q.sql", "--max-state", "plenty"], 2, "a size such as"),
+        (["run", "q.sql", "--warm-from", "nowhere"], 2, "there is no state"),
+        (["run", "q.sql"], 1, "No file matches in.jsonl"),
+    ],
+)
+def test_mistakes_get_a_message_and_a_status(arguments, status, message):
+    Path("q.sql").write_text(DOUBLED)
+    Path("typo.sql").write_text(DOUBLED.replace("* n", "* nn"))
+    done = cli(*arguments)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_reader_that_leaves_ends_the_run_quietly():
+    Path("q.sql").write_text(ENDLESS)
+    with subprocess.Popen([*COMMAND, "run", "q.sql"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert json.loads(process.stdout.readline()) == {"id": 0}
+        process.stdout.close()
+        assert process.wait(60) == 0
+        assert b"Error" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_checkpoints_and_the_next_run_goes_on(number):
+    Path("q.sql").write_text(ENDLESS.replace("transactions", "transactions?rows=4000&rate=2000"))
+    arguments = ["run", "q.sql", "--to", "select_1=out.jsonl", "--state", "state"]
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
+        wait_for(lambda: Path("out.jsonl").exists() and Path("out.jsonl").stat().st_size)
+        process.send_signal(number)
+        assert process.wait(60) == 0
+    assert "Recovering" not in cli(*arguments).stderr
+    assert [row["id"] for row in read_lines("out.jsonl")] == list(range(4000))
+
+
+def test_a_terminal_gets_a_table_and_a_progress_bar():
+    Path("q.sql").write_text(DOUBLED)
+    write_lines("in.jsonl", [{"n": 21}])
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        [*COMMAND, "run", "q.sql"], stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True
+    )
+    screen = os.read(ours, 100_000).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert all(text in screen for text in ("twice", "42", "100%"))
+    assert '{"twice"' not in screen

@@ -1,0 +1,34 @@
+"""The manual's SQL is accepted and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from stream_dm.runtime.program import Program
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_sql_blocks_compile(page, monkeypatch):
+    for block in re.findall(r"(?s)```sql\n(.*?)```", page.read_text()):
+        for variable in re.findall(r"\$\{(\w+)\}", block):
+            monkeypatch.setenv(variable, "localhost")
+        assert Program(block, page.name).compile().streams
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_pages_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
