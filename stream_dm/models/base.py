@@ -18,6 +18,23 @@ class Feature:
 
 
 @dataclass(frozen=True)
+class LabelFeed:
+    """`LABEL column FROM stream USING (keys) WITHIN interval DEFAULT value`: the operator's second input."""
+
+    schema: pa.Schema
+    keys: tuple[str, ...]
+    """The columns of the model's own rows that a label is matched on."""
+    feed_keys: tuple[str, ...]
+    """The feed's columns that equal them, with the same types."""
+    column: str
+    """The feed's column that holds the label."""
+    within: int
+    """How many microseconds a row waits for its label."""
+    default: object | None = None
+    """The label of a row that got none by then, as a Python value. With None, such a row is not learned."""
+
+
+@dataclass(frozen=True)
 class ModelInput:
     """A CREATE MODEL statement with each of its expressions already computed into an input column."""
 
@@ -30,6 +47,10 @@ class ModelInput:
     time: TimeColumn | None = None
     outputs: frozenset[str] | None = None
     """The algorithm's columns that something reads, or None for all. Costly ones outside it are left NULL."""
+    label_after: int | None = None
+    """How many microseconds after its row `label` may be learned."""
+    label_feed: LabelFeed | None = None
+    """Set in place of `label`. The operator's inputs are then (rows, labels)."""
 
 
 @dataclass(frozen=True)
