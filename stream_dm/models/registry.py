@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
-from stream_dm.models import classify, cluster, patterns
+from stream_dm.models import classify, cluster, outliers, patterns, series
 from stream_dm.models.base import Algorithm
 
 ALGORITHMS: Mapping[str, Algorithm] = {
-    algorithm.name: algorithm for family in (classify, cluster, patterns) for algorithm in family.ALGORITHMS
+    algorithm.name: algorithm
+    for family in (classify, cluster, outliers, series, patterns)
+    for algorithm in family.ALGORITHMS
 }

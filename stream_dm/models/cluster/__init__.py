@@ -2,5 +2,9 @@
 
 from stream_dm.models.base import Algorithm
 from stream_dm.models.cluster.kmeans import KMeansParameters, build_kmeans
+from stream_dm.models.cluster.micro_clusters import MicroClustersParameters, build_micro_clusters
 
-ALGORITHMS = (Algorithm("kmeans", KMeansParameters, build_kmeans),)
+ALGORITHMS = (
+    Algorithm("kmeans", KMeansParameters, build_kmeans),
+    Algorithm("micro_clusters", MicroClustersParameters, build_micro_clusters),
+)
