@@ -1,0 +1,63 @@
+"""UNION, INTERSECT and EXCEPT within a window."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, concat_rows
+from stream_dm.operators.base import Batch, Operator, Reject
+from stream_dm.operators.merging import Merger
+from stream_dm.operators.row_codes import Codes, SortKey, run_starts
+from stream_dm.state.base import State
+
+
+class SetOperation(Operator):
+    """Compares the rows of two inputs that share a place. NULLs are equal.
+
+    Of equal rows the earliest are kept. The output is in the order of place, then input, then the stream.
+    """
+
+    def __init__(self, schema: pa.Schema, kind: Literal["union", "intersect", "except"], all: bool) -> None:
+        self.schema = schema
+        self._kind, self._all = kind, all
+        self._merger = Merger([schema, schema])
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        left, right = self._merger.step(inputs)
+        places = np.concatenate([left.places, right.places])
+        if len(places) == 0:
+            return left
+        rows = concat_rows([left.rows, right.rows])
+        by_place = np.argsort(places, kind="stable")
+        windows = np.empty_like(by_place)
+        windows[by_place], span = Codes.of_runs(places[by_place])
+        codes = Codes(windows, span).then(rows, [SortKey(name) for name in self.schema.names])
+        order = codes.order()
+        starts = np.flatnonzero(run_starts(codes.numbers[order]))
+        copies = np.diff(starts, append=len(order))
+        on_left = np.add.reduceat(order < len(left), starts, dtype=np.int64)
+        wanted = np.empty(len(order), np.bool_)
+        wanted[order] = np.arange(len(order)) < np.repeat(starts + self._kept(on_left, copies - on_left), copies)
+        both = Batch(rows, places, np.concatenate([left.origins, right.origins]), left.times)
+        return both.take(by_place[wanted[by_place]])
+
+    def _kept(self, left: Array, right: Array) -> Array:
+        """How many copies of each row to keep, from how many each input has."""
+        if self._kind == "union":
+            kept = left + right
+        elif self._kind == "intersect":
+            kept = np.minimum(left, right)
+        else:
+            kept = left - right if self._all else left * (right == 0)
+        return np.clip(kept, 0, None if self._all else 1)
+
+    def snapshot(self) -> State:
+        return self._merger.snapshot()
+
+    def restore(self, state: State) -> None:
+        self._merger.restore(state)
+
+    def state_bytes(self) -> int:
+        return self._merger.state_bytes()
