@@ -32,6 +32,8 @@ class LabelFeed:
     """How many microseconds a row waits for its label."""
     default: object | None = None
     """The label of a row that got none by then, as a Python value. With None, such a row is not learned."""
+    time: TimeColumn | None = None
+    """The feed's own time. Without it, a backlog that idleness placed at the clock would seem to be too late."""
 
 
 @dataclass(frozen=True)
