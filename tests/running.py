@@ -32,9 +32,9 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()] if Path(path).exists() else []
 
 
-def run(sql, *, stop_at=None, crash_at=None, overrides=None, reset=(), **options):
+def run(sql, *, stop_at=None, crash_at=None, overrides=None, reset=(), optimize=True, **options):
     """`stop_at` acts like SIGTERM after that many steps; `crash_at` ends the run there with no checkpoint."""
-    running = Run(Program(sql, "query.sql", overrides or Overrides()), RunOptions(reset=frozenset(reset), **options))
+    running = Run(Program(sql, "query.sql", overrides or Overrides(), optimize), RunOptions(reset=frozenset(reset), **options))
     real_step = running.engine.step
 
     def step(what):

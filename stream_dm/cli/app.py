@@ -96,7 +96,7 @@ def run(
 @app.command()
 def check(file: SqlFile, sources: From = None, sinks: To = None, settings: With = None) -> None:
     """Find the mistakes in a file, without reading or writing any data."""
-    _program(file, sources, sinks, settings).compile()
+    _program(file, sources, sinks, settings).compile(until_end=False)
     print(f"{file}: OK")
 
 

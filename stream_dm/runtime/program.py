@@ -13,7 +13,7 @@ from stream_dm.plan.compile import compile_plan
 from stream_dm.plan.physical import Overrides, Plan
 from stream_dm.sql.errors import SqlError
 from stream_dm.sql.parser import parse_statements
-from stream_dm.sql.secrets import MASK, Environment, safe_url
+from stream_dm.sql.secrets import MASK, is_secret_name, safe_url
 from stream_dm.sql.statements import CreateOutput, CreateStream
 
 # What --with and --reset call the dead letters' sink.
@@ -34,9 +34,11 @@ class Program:
     text: str
     file_name: str
     overrides: Overrides = field(default_factory=Overrides)
+    optimize: bool = True
 
-    def compile(self) -> Plan:
-        return compile_plan(self.text, self.file_name, self.overrides)
+    def compile(self, until_end: bool = True) -> Plan:
+        """With `until_end` false, a query that emits only when its input ends is refused on a topic."""
+        return compile_plan(self.text, self.file_name, self.overrides, optimize=self.optimize, until_end=until_end)
 
     @cached_property
     def connections(self) -> Mapping[str, Connection]:
@@ -100,12 +102,6 @@ class Program:
             for literal, safe in [(connection.url, safe_url(connection.url.name)), *hidden]:
                 if safe != literal.name and "start" in literal.meta:
                     yield literal.meta["start"], literal.meta["end"] + 1, safe
-
-
-def is_secret_name(option: str) -> bool:
-    environment = Environment()
-    environment.note_option(option, "x")
-    return bool(environment.secrets)
 
 
 def _of_the_client(option: str) -> bool:

@@ -60,7 +60,7 @@ class Run:
         self.state = options.state
         self._started = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self._program = backtest.isolated(program, self._folder(name))
-        self.engine = Engine(self._program.compile())
+        self.engine = Engine(self._program.compile(options.until_end and not options.state))
         self.monitor = self.engine.monitor
         sources = [stream.source for stream in self.engine.plan.streams]
         remote = any(source.remote for source in sources)
