@@ -1,7 +1,7 @@
 """Density-based clusters of any shape, from a fixed number of fading micro-clusters (after Cao et al., 2006).
 
 A row joins the nearest micro-cluster within a radius, or replaces the one unused for longest. The radius settles
-where a tenth of the rows find none. Now and then neighbouring micro-clusters are linked from the densest down, and
+where few of the rows find none. Now and then neighbouring micro-clusters are linked from the densest down, and
 two groups stay apart only if the density between them dips (Chazal et al., 2013).
 """
 
@@ -25,11 +25,14 @@ NOISE = -1
 _ROWS, _COUNT, _RADIUS, _REVIEWED, _SCALES = range(5)
 _WEIGHT, _USED_AT, _LABEL, _CENTRE = range(4)
 _WARM_UP = 30
-_MISS_RATE = 0.1
-_FIRST_RADIUS, _LEAST_RADIUS = 0.5, 0.03  # in standard deviations
-_LINK = 2.5  # radii between neighbours
+_MISS_RATE = 0.08
+_FILLING_MISS_RATE = 0.25
+# In standard deviations. Rows that repeat exactly get a wider floor, or each value of a grid would be a group.
+_FIRST_RADIUS, _LEAST_RADIUS, _GRID_RADIUS = 0.5, 1e-6, 0.03
+_SAME_UNIT = 6.0  # spreads within this ratio are taken to share a unit
+_LINK = 3.0  # radii between neighbours
 _LIGHT = 0.1  # of the mean weight: a lighter micro-cluster is noise
-_DIP = 0.4  # of the lower peak: less density than this parts two groups
+_DIP = 0.3  # of the lower peak: less density than this parts two groups
 _LEAST_SHARE = 0.01  # of all weight: a lighter group is noise
 
 
@@ -122,20 +125,38 @@ def _learn(model: MicroClusters, state: Array, x: Array, nearest: int, gap: floa
     width, count, radius = len(x), int(state[_COUNT]), state[_RADIUS] or _FIRST_RADIUS
     missed, chosen = gap > radius**2, nearest
     state[_ROWS] += 1
-    state[_RADIUS] = max(radius * (1 + max(0.01, 4 / (10 + state[_ROWS])) * (missed - _MISS_RATE)), _LEAST_RADIUS)
+    target = _MISS_RATE if count == model.size else _FILLING_MISS_RATE
+    floor = _LEAST_RADIUS if gap else _GRID_RADIUS
+    state[_RADIUS] = max(radius * (1 + max(0.02, 4 / (10 + state[_ROWS])) * (missed - target)), floor)
     if missed:
-        chosen = count if count < model.size else 0
-        for micro in range(count if count == model.size else 0):
-            if state[_at(width, micro) + _USED_AT] < state[_at(width, chosen) + _USED_AT]:
-                chosen = micro
+        chosen = count if count < model.size else _retire_stalest(model, state)
         state[_COUNT] = max(count, chosen + 1)
-        state[_at(width, chosen) + _WEIGHT], state[_at(width, chosen) + _LABEL] = 0, NOISE
+        # Weight passes between neighbours, so that it tells of density rather than of age.
+        taken = state[_at(width, nearest)] / 4 if gap <= (2 * radius) ** 2 else 0.0
+        state[_at(width, nearest)] -= taken
+        state[_at(width, chosen) + _WEIGHT], state[_at(width, chosen) + _LABEL] = taken, NOISE
     own, neighbour = state[_at(width, chosen) :], state[_centre(width, nearest)]
     own[_WEIGHT] += 1
     own[_USED_AT] = state[_ROWS]
     for j in range(width):
         value = x[j] if x[j] == x[j] else neighbour[j]
         own[_CENTRE + j] = value if missed else own[_CENTRE + j] + (value - own[_CENTRE + j]) / own[_WEIGHT]
+
+
+@kernel
+def _retire_stalest(model: MicroClusters, state: Array) -> int:
+    """Gives the micro-cluster unused for longest, whose weight goes to its nearest neighbour."""
+    width, stalest = model.width, 0
+    for micro in range(model.size):
+        if state[_at(width, micro) + _USED_AT] < state[_at(width, stalest) + _USED_AT]:
+            stalest = micro
+    centre, heir, least = state[_centre(width, stalest)], stalest, (2 * state[_RADIUS]) ** 2
+    for micro in range(model.size):
+        gap = _gap(state, micro, centre)
+        if micro != stalest and gap < least:
+            heir, least = micro, gap
+    state[_at(width, heir)] += state[_at(width, stalest)]
+    return stalest
 
 
 @kernel
@@ -148,9 +169,7 @@ def _review(model: MicroClusters, state: Array) -> None:
         total += state[_at(width, micro)]
     for micro in range(count):
         model.groups[micro] = 0 if state[_at(width, micro)] >= _LIGHT * total / count else NOISE
-    for j in range(width):
-        _, variance, _ = _moments(model, state, 0, j)
-        state[_SCALES + j] = 1 / max(variance, NO_SPREAD)
+    _choose_scales(model, state)
     _link(model, state, _sort_by_density(model, state))
     found = _drop_light_groups(model, state)
     if model.k:
@@ -159,6 +178,18 @@ def _review(model: MicroClusters, state: Array) -> None:
         for _ in range(found, model.k):
             _split_widest(model, state)
     _relabel(model, state)
+
+
+@inline
+def _choose_scales(model: MicroClusters, state: Array) -> None:
+    """Distances are in units of the widest feature's spread. Much narrower features are stretched to match it."""
+    scales, widest = state[_SCALES : _SCALES + model.width], NO_SPREAD
+    for j in range(model.width):
+        scales[j] = max(_moments(model, state, 0, j)[1], NO_SPREAD)
+        widest = max(widest, scales[j])
+    for j in range(model.width):
+        excess = max(widest / scales[j] / _SAME_UNIT**2, 1.0)
+        scales[j] = min(excess**3 / widest, 1 / scales[j])
 
 
 @kernel

@@ -13,9 +13,10 @@ from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.patterns.parameters import Extent, RowsOrInterval
-from stream_dm.models.rowwise import RowwiseModel, cells, observe
+from stream_dm.models.rowwise import cells, observe
 from stream_dm.models.series.first_season import MAX_KNOTS, POINT_CELLS, add_point, count_knots, start_profile
 from stream_dm.models.series.inputs import one_value
+from stream_dm.models.series.operator import ReadAheadModel, next_cell
 from stream_dm.models.series.smoothers import BANK_CELLS, KNOT_CELLS, SMOOTHERS, correct_levels, correct_season, project
 from stream_dm.models.series.track_record import (
     ENOUGH,
@@ -76,7 +77,7 @@ class ForecastParameters(Options):
         return self
 
 
-def build_forecast(parameters: ForecastParameters, source: ModelInput) -> RowwiseModel:
+def build_forecast(parameters: ForecastParameters, source: ModelInput) -> ReadAheadModel:
     season, horizon = parameters.season or Extent(), parameters.horizon
     has_event_time = source.time is not None and source.time.name is not None
     model = Forecast(
@@ -89,7 +90,7 @@ def build_forecast(parameters: ForecastParameters, source: ModelInput) -> Rowwis
         forecasts=np.zeros(SMOOTHERS),
         weights=np.zeros(SMOOTHERS),
     )
-    return RowwiseModel(source, one_value("forecast", source), dict.fromkeys(COLUMNS, pa.float64()), model)
+    return ReadAheadModel(source, one_value("forecast", source), dict.fromkeys(COLUMNS, pa.float64()), model)
 
 
 @inline
@@ -122,6 +123,19 @@ def _cells(model: Forecast, state: Array) -> int:
     return int(end + (POINT_CELLS if model.season and not (len(state) and state[_KNOTS]) else 0))
 
 
+@inline
+def _lead(model: Forecast, state: Array, time: int) -> float:
+    """How far a row's position is past that of the last value."""
+    return float(time - state[_TIME] if model.by_time else state[_SKIPPED] + 1)
+
+
+@next_cell.of(Forecast)
+def _next_knot(model: Forecast, state: Array, time: int) -> int:
+    if state[_KNOTS] == 0:
+        return 0
+    return int(_profile(model, state).start + int(_phase(model, state, _lead(model, state, time))) * KNOT_CELLS)
+
+
 @observe.of(Forecast)
 def _observe(model: Forecast, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
     value, bank, near = x[0], state[_BANK:_NEAR], state[_NEAR:_FAR]
@@ -135,8 +149,7 @@ def _observe(model: Forecast, state: Array, x: Array, time: int, learn: bool, ou
     if state[_POINTS] < 0:
         _begin_seasons(model, state)
 
-    elapsed = time - state[_TIME]
-    lead = elapsed if model.by_time else state[_SKIPPED] + 1
+    elapsed, lead = time - state[_TIME], _lead(model, state, time)
     pace = (state[_PACE] or max(elapsed, 1.0)) if model.by_time else 1.0
     steps, phase, profile = lead / pace, _phase(model, state, lead), state[_profile(model, state)]
     project(bank, profile, phase, lead, model.trends, model.forecasts)
@@ -248,7 +261,7 @@ def _trial(number: float) -> slice:
 
 @kernel
 def _look_ahead(model: Forecast, state: Array, lead: float, pace: float, value: float, out: Array) -> None:
-    """Writes the forecast at the horizon. A `value` that is not NaN then ends the trials that are due and starts one."""
+    """Writes the forecast at the horizon. Unless `value` is NaN, ends the trials that are due and starts one."""
     ahead = model.rows_ahead * pace
     if model.time_ahead:
         ahead = model.time_ahead if model.by_time else float(round(model.time_ahead / (state[_PACE] or np.inf)))

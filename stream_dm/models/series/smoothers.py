@@ -28,6 +28,8 @@ _GAINS = np.array(
 )
 LEVEL_GAINS, SLOPE_GAINS, _SEASON_GAINS = (column.copy() for column in _GAINS.T)
 SMOOTHERS, SEASONAL, MULTIPLICATIVE = len(_GAINS), 7, 3
+LAST_VALUE = SEASONAL
+"""The smoother that repeats the last value."""
 BANK_CELLS = 2 * SMOOTHERS
 KNOT_CELLS = 1 + SEASONAL
 _MOST_SHARE = 20.0

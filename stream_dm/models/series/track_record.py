@@ -6,7 +6,7 @@ import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline
-from stream_dm.models.series.smoothers import LEVEL_GAINS, SLOPE_GAINS, SMOOTHERS
+from stream_dm.models.series.smoothers import LAST_VALUE, LEVEL_GAINS, SLOPE_GAINS, SMOOTHERS
 
 JUDGED, _COMPARED, _SCALE, _WIDENING, _LOSSES = range(5)
 TRACK_CELLS = _LOSSES + SMOOTHERS
@@ -28,19 +28,19 @@ def weigh(track: Array, weights: Array) -> None:
     thin = track[_COMPARED] < 2 * ENOUGH
     for k in range(SMOOTHERS):
         ratio = (least + _TINY) / (track[_LOSSES + k] + _TINY)
-        weight = (ratio if ratio > 0.3 else 0.0) ** 8
-        weights[k] = weight if thin else weight**4
-        total += weights[k]
+        weight = max(ratio, 0.01) ** 8
+        weights[k] = (weight if thin else weight**4) * (ratio > 0.3)
     for k in range(SMOOTHERS):
-        weights[k] *= 1 / total
+        total += weights[k]
+    share = 1 / total
+    for k in range(SMOOTHERS):
+        weights[k] *= share
 
 
 @inline
 def blend(weights: Array, values: Array) -> float:
-    """Exact when the values are equal, and untouched by a wild one without weight."""
-    base, total = values[SMOOTHERS - 1], 0.0
-    for k in range(SMOOTHERS):
-        base = values[k] if weights[k] > 0.05 else base
+    """Exact when the values are equal. They are measured from that of the smoother which recovers soonest."""
+    base, total = values[LAST_VALUE], 0.0
     for k in range(SMOOTHERS):
         total += weights[k] * (values[k] - base)
     return float(base + total)

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from tests.models.driving import run
+
+pytestmark = pytest.mark.parametrize("method", ["adwin", "page_hinkley"])
+LATER = np.arange(6000) >= 3000
+
+
+def changes(method, **columns):
+    return np.flatnonzero(run("drift", columns, method=method)["drift"].fill_null(False)).tolist()
+
+
+def test_noise_raises_few_alarms(method):
+    random, rows = np.random.default_rng(0), 200_000
+    kinds = random.normal(size=rows), random.lognormal(size=rows), random.random(rows) < 0.01, np.full(rows, 0.1)
+    assert sum(len(changes(method, x=values)) for values in kinds) <= 2
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-9, 0), (-1e6, 1e12)])
+def test_a_shift_is_reported_once_at_any_scale(method, scale, offset):
+    (found,) = changes(method, x=(np.random.default_rng(1).normal(size=6000) + LATER) * scale + offset)
+    assert 3000 <= found < 3200
+
+
+@pytest.mark.parametrize("rates", [(0.1, 0.3), (0.3, 0.1)])
+def test_finds_a_change_in_an_error_rate(method, rates):
+    (found,) = changes(method, wrong=np.random.default_rng(2).random(6000) < np.take(rates, LATER.astype(int)))
+    assert 3000 <= found < 3400
+
+
+def test_wild_values_neither_alarm_nor_blind_it(method):
+    values = np.random.default_rng(3).normal(size=6000) + LATER
+    values[[5, 1000]] = 1e15
+    (found,) = changes(method, x=values)
+    assert 3000 <= found < 3200
+
+
+def test_any_feature_may_change(method):
+    (found,) = changes(method, steady=np.random.default_rng(4).normal(size=6000), stuck=5.0 + LATER)
+    assert 3000 <= found < 3100
