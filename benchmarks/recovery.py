@@ -6,7 +6,6 @@ Memory is the process's anonymous resident size, so memory-mapped files, which t
 import argparse
 import contextlib
 import re
-import statistics
 import subprocess
 import tempfile
 import time
@@ -15,9 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.harness import STREAM_DM, measure_command, print_table, run
-from benchmarks.topics import fill_topic
 from benchmarks.windows import write_events
-from tests.broker import running_broker
+from tests.broker import Broker, running_broker
 
 Row = tuple[str, str, str]
 
@@ -31,6 +29,12 @@ def write_sql(folder: Path, source: str, query: str, sink: str = "out.jsonl") ->
     path = folder / "query.sql"
     path.write_text(f"CREATE STREAM s ({COLUMNS}) FROM '{source}'; CREATE SINK o INTO '{sink}' AS {query}")
     return path
+
+
+def fill_topic(broker: Broker, topic: str, events: Path, partition_of: Callable[[int], int]) -> None:
+    with (events / "0.jsonl").open("rb") as lines:
+        messages = ({"value": line[:-1], "partition": partition_of(number)} for number, line in enumerate(lines))
+        broker.produce(topic, messages)
 
 
 class Engine:
@@ -73,18 +77,18 @@ def flatness(samples: list[float]) -> str:
 
 
 def cost_of_exactly_once(folder: Path, rows: int) -> Iterator[Row]:
-    events = write_events(folder / "events", rows // 10, cards=100_000)
+    events = write_events(folder / "events", rows // 20, cards=100_000)
     with running_broker() as broker:
         source = broker.create_topic(partitions=4)
-        fill_topic(broker.url(source), events)
+        fill_topic(broker, source, events, lambda number: number % 4)
         for title, query in (("pass-through", "SELECT * FROM s"), ("1-hour frame", FRAME.format(1))):
             walls: dict[bool, list[float]] = {True: [], False: []}
-            for turn in range(8):
+            for turn in range(6):
                 safe = turn % 2 == 0
                 sql = write_sql(folder, broker.url(source), query, broker.url(broker.create_topic(partitions=4)))
                 options = ["--state", f"{title}-{turn}"] if safe else ["--with", "o.delivery=at_least_once"]
                 walls[safe].append(measure_command([STREAM_DM, "run", sql, "--until-end", *options], folder)[0].wall)
-            safe_wall, plain_wall = (statistics.median(walls[safe][1:]) for safe in (True, False))
+            safe_wall, plain_wall = (min(walls[safe]) for safe in (True, False))
             figure = f"{1 - plain_wall / safe_wall:.0%} of throughput ({safe_wall:.2f} s against {plain_wall:.2f} s)"
             yield (
                 f"Exactly-once with state against at-least-once without, Kafka to Kafka, {title}",
@@ -125,12 +129,12 @@ def memory(folder: Path, rows: int) -> Iterator[Row]:
 
 
 def sparse_partition(folder: Path, rows: int) -> Iterator[Row]:
-    count = rows // 5
+    count = rows // 10
     events = write_events(folder / "month", count, cards=2000, step_ms=30 * 86_400_000 // count)
     with running_broker() as broker:
         topic = broker.create_topic(partitions=4)
         # The last partition gets one row a day.
-        fill_topic(broker.url(topic), events, lambda numbers: numbers % 3 + 3 * (numbers % (count // 30 // 3 * 3) == 0))
+        fill_topic(broker, topic, events, lambda number: number % 3 if number % (count // 30) else 3)
         with contextlib.closing(Engine(write_sql(folder, broker.url(topic), TUMBLE.format(60)))) as engine:
             samples = engine.heap_until(lambda: engine.metric("rows_in_total") >= count)
     yield f"A month's backlog of {count:,} events with one sparse partition", flatness(samples), "flat"

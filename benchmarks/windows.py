@@ -62,15 +62,15 @@ WORKS = {
 }
 
 
-def write_events(folder: Path, rows: int, cards: int, files: int = 1) -> Path:
-    """A thousand events a second, up to a second out of order, dealt in turn to this many files."""
+def write_events(folder: Path, rows: int, cards: int, files: int = 1, step_ms: int = 1) -> Path:
+    """An event every `step_ms`, up to a second out of order, dealt in turn to this many files."""
     folder.mkdir()
     for file in range(files):
         duckdb.execute(f"""COPY (
             SELECT i AS id, 'card' || (hash(i, 1) % {cards}) AS card,
                    ['DE', 'FR', 'GB', 'US'][1 + (hash(i, 2) % 4)::INT] AS country,
                    (hash(i, 3) % 50000) / 100 AS amount,
-                   strftime(make_timestamp_ms(1704067200000 + i + (hash(i, 4) % 1000)::INT),
+                   strftime(make_timestamp_ms(1704067200000 + i * {step_ms} + (hash(i, 4) % 1000)::INT),
                             '%Y-%m-%dT%H:%M:%S.%gZ') AS ts
             FROM range({file}, {rows}, {files}) AS numbers(i)
         ) TO '{folder}/{file}.jsonl' (FORMAT json)""")

@@ -1,11 +1,14 @@
 """The manual's SQL is accepted and its links lead somewhere."""
 
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 
+from stream_dm.models.registry import ALGORITHMS
 from stream_dm.runtime.program import Program
+from tests.running import read_lines, run, write_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,3 +35,14 @@ def test_links_lead_to_pages_and_headings(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_example_algorithm_works(in_tmp, monkeypatch):
+    [code] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text())
+    Path("deviation.py").write_text(code)
+    monkeypatch.syspath_prepend(in_tmp)
+    monkeypatch.setitem(ALGORITHMS, "deviation", importlib.import_module("deviation").DEVIATION)
+    write_lines("in.jsonl", [{"x": 1}, {"x": 3}, {"x": None}, {"x": 10}])
+    run("""CREATE STREAM s (x DOUBLE) FROM 'in.jsonl'; CREATE MODEL m ON s USING deviation() FEATURES (x);
+           CREATE SINK o INTO 'out.jsonl' AS SELECT deviation FROM m""")
+    assert [row["deviation"] for row in read_lines("out.jsonl")] == [None, 2, None, 8]

@@ -63,6 +63,9 @@ def run(
     ] = None,
     dead_letters: Annotated[str | None, typer.Option(metavar="URL", help="Where rows that cannot be used go.")] = None,
     listen: Listen = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write a page on how the models did.")
+    ] = None,
     until_end: Annotated[bool, typer.Option("--until-end", help="Stop at each topic's current end.")] = False,
     step_rows: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=10**7, help="The most rows read in one step.")
@@ -90,7 +93,7 @@ def run(
         max_state=arguments.size("--max-state", max_state) if max_state else None,
         checkpoint_every=arguments.seconds("--checkpoint-every", checkpoint_every) if checkpoint_every else None,
     )
-    raise typer.Exit(running.run_to_the_end(program, options, listen))
+    raise typer.Exit(running.run_to_the_end(program, options, listen, report))
 
 
 @app.command()

@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from stream_dm.cli.summary import summary
-from stream_dm.errors import StreamDmError
+from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
 from stream_dm.sql.secrets import Environment
@@ -20,9 +22,10 @@ DEFAULT_LISTEN = "127.0.0.1:9464"
 _INTERRUPTED = 130
 
 
-def run_to_the_end(program: Program, options: RunOptions, listen: str | None) -> int:
+def run_to_the_end(program: Program, options: RunOptions, listen: str | None, report: Path | None = None) -> int:
     started = time.monotonic()
-    run = Run(program, options)
+    run = Run(replace(program, all_outputs=report is not None), options)
+    write_report = _reporter(run, report, program.file_name) if report else None
     secrets = run.engine.plan.secrets
     try:
         with ExitStack() as stack:
@@ -36,6 +39,10 @@ def run_to_the_end(program: Program, options: RunOptions, listen: str | None) ->
 
                 stack.enter_context(showing_status(run))
             run.execute()
+        for inspect in run.engine.plan.inspections:
+            print(inspect(run.monitor.nodes))
+        if write_report:
+            write_report()
     except BrokenPipeError:
         # The reader has all it wants, as with `| head`. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -46,6 +53,24 @@ def run_to_the_end(program: Program, options: RunOptions, listen: str | None) ->
     print(summary(run, time.monotonic() - started), file=sys.stderr)
     endless = any(stream.source.live for stream in run.engine.plan.streams)
     return _INTERRUPTED if run.interrupted and not (run.state or endless) else 0
+
+
+def _reporter(run: Run, path: Path, title: str) -> Callable[[], None]:
+    """Starts watching the models, and returns what writes the page."""
+    from stream_dm.report import Report
+
+    if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
+        raise UsageError(f"--report {path}: expected a file ending in .html, in a folder that exists.")
+    report = Report(run.engine.plan)
+    run.engine.watchers = report.watchers
+
+    def write() -> None:
+        try:
+            path.write_text(report.html(run.monitor, title), "utf-8")
+        except OSError as error:
+            raise StreamDmError(f"Cannot write {path}: {error.strerror}.") from None
+
+    return write
 
 
 def masked(text: str, secrets: Collection[str]) -> str:

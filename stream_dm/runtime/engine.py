@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -42,6 +42,8 @@ class Engine:
         for name, inlet in self.inlets.items():
             sharing[name if inlet.stream.clock is None else inlet.stream.clock].append(inlet)
         self.clocks = [Clock(inlets) for inlets in sharing.values()]
+        self.watchers: Mapping[Node, Callable[[Batch], None]] = {}
+        """Each is shown its node's output."""
         self.step_number = 0
         self.finished = False
         """Whether the input was flushed and no record has come since."""
@@ -57,7 +59,8 @@ class Engine:
         if step.first:
             for clock in self.clocks:
                 clock.forget_sources()
-        if any(batch.num_rows for arrival in step.arrivals.values() for batch in arrival.fetch.records):
+        events = (arrival for name, arrival in step.arrivals.items() if not self.inlets[name].stream.primary_key)
+        if any(batch.num_rows for arrival in events for batch in arrival.fetch.records):
             self.finished = False
         dead = DeadLetters()
         batches: dict[Node | Stream, Batch] = {}
@@ -97,10 +100,15 @@ class Engine:
             for inlet in clock.inlets:
                 name = inlet.stream.name.lower()
                 facts["streams"][name] = inlet.facts() | {"identity": stream_identity(inlet.stream)}
+                facts["streams"][name]["table"] = bool(inlet.stream.primary_key)
                 state |= nest(f"stream/{name}", inlet.snapshot() | clock.snapshot())
         for node in self.plan.nodes:
             if node.identity:
-                facts["nodes"][node.identity] = {"statement": node.statement, "parts": node.parts}
+                facts["nodes"][node.identity] = {
+                    "statement": node.statement,
+                    "parts": node.parts,
+                    "table": holds_table(node),
+                }
                 state |= nest(f"node/{node.identity}", node.operator.snapshot())
         return Checkpoint(facts, state)
 
@@ -108,6 +116,8 @@ class Engine:
         started = time.perf_counter()
         inputs = [batches[source] for source in node.inputs]
         batches[node] = node.operator.step(inputs, partial(dead.reject, node.statement))
+        if watcher := self.watchers.get(node):
+            watcher(batches[node])
         for source in set(node.inputs):
             if self._last_reader.get(source) is node:
                 del batches[source]
@@ -121,6 +131,14 @@ class Engine:
 def stream_identity(stream: Stream) -> str:
     """Positions hold for one input, and watermarks for one time column."""
     return f"{stream.identity}/{(stream.time or '').lower()}"
+
+
+def holds_table(node: Node) -> bool:
+    """Whether its state is a copy of a table, which can be loaded again."""
+    return any(
+        bool(source.primary_key) if isinstance(source, Stream) else not source.identity and holds_table(source)
+        for source in node.inputs
+    )
 
 
 def _event_times(batch: Batch) -> pa.Array:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +15,7 @@ from stream_dm.runtime.engine import Engine, Step
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival
 from stream_dm.runtime.reading import DECODE_THREADS, decode_ahead
-from stream_dm.runtime.retry import until_available
+from stream_dm.runtime.retry import naming, until_available
 from stream_dm.state import codec
 from stream_dm.state.base import State
 
@@ -50,13 +50,13 @@ def entry_of(step: Step, engine: Engine) -> list[memoryview]:
 
 
 def steps_of(
-    entries: Iterable[codec.Record], engine: Engine, state_id: str, stop: threading.Event
+    entries: Sequence[codec.Record], engine: Engine, state_id: str, stop: threading.Event
 ) -> Generator[Step, None, None]:
     """The journaled steps, with their records read again."""
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(DECODE_THREADS, "decode"))
         for inlet in engine.inlets.values():
-            if inlet.stream.source.replayable:
+            if any(_is_reread(entry.facts["reads"].get(inlet.stream.name)) for entry in entries):
                 stack.callback(inlet.stream.source.close)
                 with _blaming(inlet):
                     inlet.open_source(state_id, until_end=False)
@@ -75,10 +75,15 @@ def steps_of(
             yield _step(*ahead.popleft())
 
 
+def _is_reread(read: dict[str, Any] | None) -> bool:
+    return read is not None and bool(read["positions"]) and "batches" not in read
+
+
 @contextmanager
 def _blaming(inlet: Inlet) -> Iterator[None]:
     try:
-        yield
+        with naming(inlet.stream.name):
+            yield
     except StreamDmError as error:
         raise InputGone(inlet.stream.name, str(error)) from None
 
@@ -92,10 +97,10 @@ def _fetch(inlet: Inlet, entry: codec.Record, stop: threading.Event) -> Fetch:
     name, source = inlet.stream.name, inlet.stream.source
     read = entry.facts["reads"][name]
     positions = dict(read["positions"])
-    if "batches" in read:
-        records = [entry.state[f"{name}/{number}"] for number in range(read["batches"])]
+    if _is_reread(read):
+        records = until_available(f"Stream {name}", partial(source.reread, positions), stop)
     else:
-        records = list(until_available(f"Stream {name}", partial(source.reread, positions), stop)) if positions else []
+        records = [entry.state[f"{name}/{number}"] for number in range(read.get("batches", 0))]
     if sum(batch.num_rows for batch in records) != read["rows"]:
         raise StreamDmError(
             f"Stream {name} no longer holds the rows that were read from it before the last stop. To go on "

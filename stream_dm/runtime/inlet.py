@@ -15,6 +15,7 @@ from stream_dm.runtime.dead_letters import DeadLetters
 from stream_dm.runtime.held import HeldRows, Run, concat_runs
 from stream_dm.runtime.intake import Arrival, Intake, Rows
 from stream_dm.runtime.monitor import StreamCounters
+from stream_dm.runtime.retry import naming
 from stream_dm.runtime.watermarks import LATE, ROWS, STATUS, WORST_LATENESS, Watermarks
 from stream_dm.state.base import State, nest, unnest
 
@@ -42,7 +43,8 @@ class Inlet:
         self.watermarks = Watermarks(_NEVER if stream.options.sort else stream.delay, idle)
 
     def open_source(self, state_id: str, until_end: bool) -> None:
-        self.stream.source.open(dict(self.positions), f"{state_id}-{self.stream.name.lower()}", until_end)
+        with naming(self.stream.name):
+            self.stream.source.open(dict(self.positions), f"{state_id}-{self.stream.name.lower()}", until_end)
 
     def take_in(self, arrival: Arrival, clock: int, dead: DeadLetters) -> None:
         fetch = arrival.fetch

@@ -13,7 +13,8 @@ from stream_dm.errors import UsageError
 from stream_dm.runtime import dead_letters
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine
 from stream_dm.runtime.monitor import SinkCounters
-from stream_dm.runtime.retry import until_available
+from stream_dm.runtime.program import DEAD_LETTERS_NAME
+from stream_dm.runtime.retry import naming, until_available
 from stream_dm.sql.secrets import Environment, safe_url
 
 T = TypeVar("T")
@@ -52,7 +53,8 @@ class Outlet:
         }
 
     def _patiently(self, call: Callable[[], T], give_up: threading.Event) -> T:
-        result = until_available(self.title, call, give_up, lambda: setattr(self.counters, "reachable", False))
+        with naming(self.name or DEAD_LETTERS_NAME):
+            result = until_available(self.title, call, give_up, lambda: setattr(self.counters, "reachable", False))
         self.counters.reachable = True
         return result
 

@@ -35,10 +35,19 @@ class Program:
     file_name: str
     overrides: Overrides = field(default_factory=Overrides)
     optimize: bool = True
+    all_outputs: bool = False
+    """Whether models compute even the columns that no query reads, as a report shows them."""
 
     def compile(self, until_end: bool = True) -> Plan:
         """With `until_end` false, a query that emits only when its input ends is refused on a topic."""
-        return compile_plan(self.text, self.file_name, self.overrides, optimize=self.optimize, until_end=until_end)
+        return compile_plan(
+            self.text,
+            self.file_name,
+            self.overrides,
+            optimize=self.optimize,
+            until_end=until_end,
+            all_outputs=self.all_outputs,
+        )
 
     @cached_property
     def connections(self) -> Mapping[str, Connection]:

@@ -3,12 +3,13 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from stream_dm.connector import Fetch, Position, Status
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival, Intake
+from stream_dm.runtime.retry import naming
 
 DECODE_THREADS = 2
 _READS_AHEAD = 3
@@ -38,20 +39,32 @@ def decode_ahead(pool: ThreadPoolExecutor, intake: Intake, fetch: Fetch, wall: i
 class Readers:
     """One thread for each stream. It owns the source, which is already open, and closes it."""
 
-    def __init__(self, inlets: Iterable[Inlet], step_rows: int) -> None:
+    def __init__(self, inlets: Collection[Inlet], step_rows: int) -> None:
         self._changed = threading.Condition()
         self._pool = ThreadPoolExecutor(DECODE_THREADS, "decode")
         self._readers = {inlet.stream.name: _Reader(inlet, step_rows, self._changed, self._pool) for inlet in inlets}
+        self._loading: dict[str, set[int]] = {inlet.stream.name: set() for inlet in inlets if inlet.stream.primary_key}
+        """The tables not yet read to their end, with the partitions that are."""
         for reader in self._readers.values():
             reader.start()
 
     def take(self) -> dict[str, Arrival]:
-        """The next read of each stream that has one; nothing if none comes within a moment."""
+        """The next read of each stream that has one; nothing if none comes within a moment.
+
+        Until every table is loaded, only tables are taken.
+        """
+        wanted = {name: self._readers[name] for name in self._loading or self._readers}
         with self._changed:
-            self._changed.wait_for(lambda: any(reader.ready for reader in self._readers.values()), _QUIET_TICK * 2)
-            reads = {name: reader.ready.popleft() for name, reader in self._readers.items() if reader.ready}
+            self._changed.wait_for(lambda: any(reader.ready for reader in wanted.values()), _QUIET_TICK * 2)
+            reads = {name: reader.ready.popleft() for name, reader in wanted.items() if reader.ready}
             self._changed.notify_all()
-        return {name: read.result() for name, read in reads.items()}
+        arrivals = {name: read.result() for name, read in reads.items()}
+        for name in self._loading.keys() & arrivals.keys():
+            statuses = arrivals[name].fetch.statuses
+            self._loading[name] |= {key for key in statuses if statuses[key] in (Status.CAUGHT_UP, Status.ENDED)}
+            if statuses and self._loading[name] >= statuses.keys():
+                del self._loading[name]
+        return arrivals
 
     def pause(self, paused: Mapping[str, frozenset[int]], crowded: bool) -> None:
         with self._changed:
@@ -81,7 +94,7 @@ class _Reader(threading.Thread):
         self.crowded = False
         self.processed: dict[int, Position] = {}
         self.stopping = False
-        self._source, self._intake = inlet.stream.source, inlet.intake
+        self._stream_name, self._source, self._intake = inlet.stream.name, inlet.stream.source, inlet.intake
         self._step_rows, self._changed, self._pool = step_rows, changed, pool
         # Without event time to order them, files are read one after the other, whatever the step size.
         self._in_turn = not self._source.live and (inlet.stream.time is None or inlet.stream.clock is None)
@@ -120,7 +133,8 @@ class _Reader(threading.Thread):
         elif self.crowded and len(self._unfinished or ()) - len(paused) > _MANY_PARTITIONS:
             rows = min(rows, _SHORT_READ)
         quiet = time.monotonic() - self._last_rows > _QUIET_AFTER
-        fetch = self._source.read(rows, _QUIET_TICK if quiet else _BUSY_TICK, paused)
+        with naming(self._stream_name):
+            fetch = self._source.read(rows, _QUIET_TICK if quiet else _BUSY_TICK, paused)
         if fetch.records:
             self._last_rows = time.monotonic()
         if fetch.statuses:

@@ -24,20 +24,23 @@ class Kept:
     sinks: frozenset[str]
 
 
-def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str]) -> Kept:
+def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str], reload_tables: bool = False) -> Kept:
     """Refuses an edit that would throw state away, unless `reset` names the statements (in lower case).
 
     Resetting an edited statement drops just the state that no longer fits. Resetting any other drops all of it.
     """
-    facts = saved.facts
+    old_nodes, old_streams = (
+        {key: old for key, old in saved.facts[kind].items() if not (reload_tables and old["table"])}
+        for kind in ("nodes", "streams")
+    )
     nodes = {node.identity: node for node in plan.nodes if node.identity}
     streams = {stream.name.lower(): stream_identity(stream) for stream in plan.streams}
     edited = {
         old["statement"].lower()
-        for identity, old in facts["nodes"].items()
+        for identity, old in old_nodes.items()
         if identity not in nodes or not set(old["parts"]) <= set(nodes[identity].parts)
     }
-    edited |= {name for name, old in facts["streams"].items() if streams.get(name) != old["identity"]}
+    edited |= {name for name, old in old_streams.items() if streams.get(name) != old["identity"]}
     sinks = {destination.name.lower() for destination in plan.destinations}
     known = {*edited, *streams, *sinks, *(node.statement.lower() for node in plan.nodes), DEAD_LETTERS_NAME}
     for name in set(reset) - known:
@@ -48,20 +51,18 @@ def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str]) -> Kept:
             f"with {' '.join(f'--reset {name}' for name in unconfirmed)}. All other state is kept."
         )
     afresh = set(reset) - edited
+    markers_hold = not saved.facts.get("steps_left_out")
     return Kept(
-        frozenset(
-            node for key, node in nodes.items() if key in facts["nodes"] and node.statement.lower() not in afresh
-        ),
-        frozenset(facts["streams"].keys() - set(reset)),
-        frozenset(
-            name for name in facts["sinks"] if _reset_name(name) not in reset and not facts.get("steps_left_out")
-        ),
+        frozenset(node for key, node in nodes.items() if key in old_nodes and node.statement.lower() not in afresh),
+        frozenset(old_streams.keys() - set(reset)),
+        frozenset(name for name in saved.facts["sinks"] if markers_hold and _reset_name(name) not in reset),
     )
 
 
 def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
     engine.step_number = saved.facts["step"]
-    engine.finished = saved.facts["finished"] and kept.streams >= {name.lower() for name in engine.inlets}
+    events = {stream.name.lower() for stream in engine.plan.streams if not stream.primary_key}
+    engine.finished = saved.facts["finished"] and kept.streams >= events
     for node in kept.nodes:
         node.operator.restore(unnest(f"node/{node.identity}", saved.state))
     for clock in engine.clocks:
@@ -72,14 +73,15 @@ def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
             state = unnest(f"stream/{name}", saved.state)
             if name in kept.streams:
                 inlet.restore_position(saved.facts["streams"][name], state)
-            if name in kept.streams or (state and time_goes_on):
+            if name in kept.streams or (state and time_goes_on and not inlet.stream.primary_key):
                 inlet.restore_held(state)
                 clock.restore(state)
 
 
 def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     """Starts the nodes that have no state of their own from another run's. Returns their statements."""
-    nodes = [node for node in engine.plan.nodes if node not in kept.nodes and node.identity in source.facts["nodes"]]
+    usable = {identity for identity, old in source.facts["nodes"].items() if not old["table"]}
+    nodes = [node for node in engine.plan.nodes if node not in kept.nodes and node.identity in usable]
     for node in nodes:
         node.operator.restore(unnest(f"node/{node.identity}", source.state))
     for clock in engine.clocks:

@@ -1,11 +1,14 @@
-"""Waiting for a server to come back."""
+"""Calls into a connector: waiting for a server to come back, and naming the statement in an error."""
 
 import logging
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from stream_dm.connector import Unavailable
+from stream_dm.errors import StreamDmError
 
 log = logging.getLogger("stream_dm")
 
@@ -16,6 +19,16 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
 
 class Abandoned(Exception):
     """The run was told to stop while it waited. What is not delivered is in the journal."""
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Fills in `<stream>` or `<sink>`, as a connector does not know its statement's name."""
+    try:
+        yield
+    except StreamDmError as error:
+        error.args = (re.sub("<(stream|sink)( name)?>", lambda _: name, str(error)),)
+        raise
 
 
 def until_available(

@@ -107,7 +107,7 @@ class Run:
                 stack.callback(delivery.close)
                 facts = {"id": state_id, "program": self._program.stored()}
                 stepper = Stepper(self.engine, delivery, facts if store else None)
-                if not self._resumes_unchanged(saved, facts["program"]):
+                if not self._resumes_unchanged(saved, kept):
                     stepper.settle()
                 opening.pop_all()
             del saved
@@ -132,7 +132,10 @@ class Run:
             row_log.spill_to(self._files)
             saved = recover(store, self._program, options.dead_letter_options, options.reset, self._stop)
         saved = saved or NOTHING_SAVED
-        kept = what_is_kept(self.engine.plan, saved, options.reset)
+        # A table's file may have been edited, and an edited query may need other columns or rows of any table.
+        edited = saved.facts.get("program") != self._program.stored() or bool(options.reset)
+        from_files = any(stream.primary_key and not stream.source.remote for stream in self.engine.plan.streams)
+        kept = what_is_kept(self.engine.plan, saved, options.reset, reload_tables=edited or from_files)
         restore(self.engine, saved, kept)
         if options.warm_from:
             warmed = warm(self.engine, _state_to_warm_from(options.warm_from), kept)
@@ -151,14 +154,15 @@ class Run:
         open_outlets(self.outlets, going_on, store is not None, self.engine.step_number, self._stop)
         return Delivery(self.outlets, store, self._stop)
 
-    def _resumes_unchanged(self, saved: Checkpoint, program: object) -> bool:
+    def _resumes_unchanged(self, saved: Checkpoint, kept: Kept) -> bool:
         """Whether the saved checkpoint is one that the coming steps can be replayed from."""
         sinks = {sink["identity"] for sink in saved.facts["sinks"].values()}
         return (
-            saved.facts.get("program") == program
+            saved.facts.get("program") == self._program.stored()
             and not (self._options.reset or self._options.warm_from)
             and sinks == {outlet.identity for outlet in self.outlets}
-            and saved.facts["nodes"].keys() == {node.identity for node in self.engine.plan.nodes if node.identity}
+            and kept.nodes == {node for node in self.engine.plan.nodes if node.identity}
+            and len(kept.streams) == len(self.engine.inlets)
         )
 
     def _step_until_done(self, readers: Readers, stepper: Stepper, delivery: Delivery) -> None:

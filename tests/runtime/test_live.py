@@ -164,3 +164,19 @@ def test_card_payments_from_a_topic_to_alerts_and_metrics(broker, data_dir, rows
     live = sorted(Path("features.jsonl").read_text().splitlines())
     assert cli("run", "q.sql", "--from", "txns=payments.parquet").returncode == 0
     assert sorted(Path("features.jsonl").read_text().splitlines()) == live
+
+
+def test_a_topic_made_anew_stops_the_run_until_its_stream_is_reset(broker):
+    topic = broker.create_topic()
+    Path("q.sql").write_text(counting(broker.url(topic)))
+    broker.produce(topic, [event("a", at(1)), event("a", at(2))])
+    with engine():
+        wait_for(lambda: len(read_lines("seen.jsonl")) == 2)
+    broker.delete_topic(topic)
+    broker.produce(broker.create_topic(name=topic), [event("a", at(second)) for second in (3, 4, 5)])
+    arguments = ("run", "q.sql", "--until-end", "--state", ".stream-dm/q.sql")
+    refused = cli(*arguments)
+    assert refused.returncode == 1
+    assert "--reset" in refused.stderr
+    assert cli(*arguments, "--reset", "s").returncode == 0
+    assert len(read_lines("seen.jsonl")) == 5

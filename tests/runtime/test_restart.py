@@ -7,6 +7,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from stream_dm.errors import StreamDmError, UsageError
@@ -171,3 +172,20 @@ def test_a_full_disk_stops_the_run_with_its_state_whole(unbroken):
         assert "Traceback" not in stopped.stderr
     resume()
     assert written() == unbroken
+
+
+def test_the_checkpoint_shrinks_when_a_million_keys_have_expired():
+    sql = """CREATE STREAM s (k BIGINT, ts TIMESTAMP, WATERMARK FOR ts AS ts) FROM 'in*.parquet';
+      CREATE SINK a INTO 'a.jsonl' AS
+      SELECT k FROM TUMBLE(s, ts, INTERVAL '1' HOUR) GROUP BY window_start, k HAVING count(*) > 1;
+      CREATE SINK b INTO 'b.jsonl' AS
+      SELECT k FROM s QUALIFY count(*) OVER (PARTITION BY k ORDER BY ts RANGE INTERVAL '1' HOUR PRECEDING) > 1"""
+    sizes = []
+    for file, (keys, hour) in enumerate([(1_000_000, 0), (3, 5), (3, 10)]):
+        duckdb.sql(f"SELECT k, TIMESTAMP '2024-01-01 {hour}:00' AS ts FROM range({keys}) r(k)").write_parquet(
+            f"in{file}.parquet"
+        )
+        run(sql, state="state")
+        sizes.append(sum(path.stat().st_size for path in Path("state").rglob("*")))
+    assert sizes[0] > 10_000_000
+    assert sizes[-1] < 100_000
