@@ -20,7 +20,8 @@ from tests.broker import Broker, running_broker
 Row = tuple[str, str, str]
 
 COLUMNS = "id BIGINT, card TEXT, amount DOUBLE, ts TIMESTAMP, WATERMARK FOR ts AS ts - INTERVAL '2' SECOND"
-TUMBLE = "SELECT window_start, card, count(*) AS n, sum(amount) AS total FROM TUMBLE(s, ts, INTERVAL '{}' MINUTE) GROUP BY 1, 2"
+TUMBLE = """SELECT window_start, card, count(*) AS n, sum(amount) AS total
+  FROM TUMBLE(s, ts, INTERVAL '{}' MINUTE) GROUP BY 1, 2"""
 FRAME = """SELECT * FROM (SELECT id, count(*) OVER w AS n, avg(amount) OVER w AS usual FROM s
   WINDOW w AS (PARTITION BY card ORDER BY ts RANGE INTERVAL '{}' HOUR PRECEDING)) WHERE id % 100 = 0"""
 
