@@ -1,9 +1,12 @@
 """What a run says when it ends."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from stream_dm.report.scoreboard import Figures, judged_models, other_figures, periods, quality_rows
 from stream_dm.runtime.run import Run
+
+_MODELS_ABREAST = 4
 
 
 def summary(run: Run, seconds: float) -> str:
@@ -30,8 +33,8 @@ def _lines(run: Run, seconds: float) -> Iterator[str]:
         }
         yield from (f"  stream {name}: {count:,} rows {what}" for what, count in notes.items() if count)
     for node, counters in monitor.nodes.items():
-        if figures := [_figure(name, value) for name, value in counters.statistics.items() if value == value]:
-            yield f"  {node.kind} {node.statement}: {', '.join(figures)}"
+        if figures := other_figures(counters.statistics):
+            yield f"  {node.kind} {node.statement}: {figures}"
     for destination in monitor.plan.destinations:
         if destination.url != "-":
             yield f"  {destination.name}: {monitor.sinks[destination.name].rows:,} rows to {destination.url}"
@@ -43,10 +46,22 @@ def _lines(run: Run, seconds: float) -> Iterator[str]:
         yield f"  dead letters ({counts}): {run.outlets[-1].url}"
     if run.state:
         yield f"  state: {run.state}"
+    models = list(judged_models(monitor).items())
+    for first in range(0, len(models), _MODELS_ABREAST):
+        yield ""
+        yield from _side_by_side(dict(models[first : first + _MODELS_ABREAST]))
 
 
-def _figure(name: str, value: float) -> str:
-    shown = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-    if name.endswith("accuracy"):
-        shown = f"{value:.2%}"
-    return f"{name.replace('_', ' ')} {shown}"
+def _side_by_side(models: Mapping[str, Figures]) -> Iterator[str]:
+    figures = list(models.values())
+    spans, rows = periods(figures), quality_rows(figures)
+    if len(spans) > 1:
+        rows.insert(0, ["", *spans * len(models)])
+    width = max(len(cell) for row in rows for cell in row[1:])
+    lines = [["model", *models]]
+    for title, *cells in rows:
+        padded = [cell.rjust(width) for cell in cells]
+        lines.append([title, *("  ".join(padded[at : at + len(spans)]) for at in range(0, len(cells), len(spans)))])
+    title_width, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for title, *cells in lines:
+        yield "    ".join([f"  {title:{title_width}}", *map(str.rjust, cells, widths)])

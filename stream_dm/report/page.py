@@ -1,0 +1,114 @@
+"""The page: the run's counts, the classifiers side by side, and a section for each model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from importlib.resources import files
+from xml.etree.ElementTree import Element, tostring
+
+from stream_dm.models.classify.evaluation import RECENT_ROWS
+from stream_dm.operators.base import Batch
+from stream_dm.plan.physical import Node, Plan
+from stream_dm.report.classifiers import ClassifierSection, precision_and_recall
+from stream_dm.report.clusters import ClusterSection
+from stream_dm.report.markup import figure, note, table, tag
+from stream_dm.report.patterns import PatternSection
+from stream_dm.report.scoreboard import judged_models, other_figures, periods, quality_rows
+from stream_dm.report.section import Section
+from stream_dm.report.series import SeriesSection
+from stream_dm.runtime.monitor import Monitor
+
+_LOAD_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+class Report:
+    """Build it before the first step, on a plan that keeps every output of its models."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._sections = {node: found for node in plan.nodes if node.kind == "model" and (found := _section(node))}
+        self.watchers: Mapping[Node, Callable[[Batch], None]] = {
+            node: partial(_watch, section) for node, section in self._sections.items()
+        }
+
+    def html(self, monitor: Monitor, title: str) -> str:
+        parts = [
+            *self._scoreboard(monitor),
+            *((node.statement, [note(node.detail), *section.render()]) for node, section in self._sections.items()),
+            ("The run", list(_counts(monitor))),
+        ]
+        head = tag(
+            "head",
+            tag("meta", charset="utf-8"),
+            tag("meta", http_equiv="Content-Security-Policy", content=_LOAD_NOTHING),
+            Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+            tag("title", f"{title}: stream-dm report"),
+            tag("style", files(__package__).joinpath("style.css").read_text("utf-8")),
+        )
+        links = (tag("a", name, href=f"#part{at}") for at, (name, _) in enumerate(parts))
+        header = tag("header", note("stream-dm report"), tag("h1", title), _totals(monitor), tag("nav", *links))
+        sections = (tag("section", tag("h2", name), *body, id=f"part{at}") for at, (name, body) in enumerate(parts))
+        page = tag("html", head, tag("body", header, tag("main", *sections)), lang="en")
+        return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
+
+    def _scoreboard(self, monitor: Monitor) -> Iterator[tuple[str, list[Element]]]:
+        if not (models := judged_models(monitor)):
+            return
+        figures = list(models.values())
+        head = [name if period == "overall" else period for name in models for period in periods(figures)]
+        caption = "Each row is judged on the score it got before its label was learned."
+        if len(head) > len(models):
+            caption += f" Recent means the last {RECENT_ROWS:,} of them."
+        listing = table(["", *head], quality_rows(figures))
+        parts = [figure("Figures", listing, caption=caption, wide=len(head) > 4)]
+        rankings = {
+            node.statement: ranking
+            for node, section in self._sections.items()
+            if isinstance(section, ClassifierSection) and (ranking := section.ranking())
+        }
+        yield "Classifiers", parts + ([precision_and_recall(rankings)] if len(rankings) > 1 else [])
+
+
+def _section(node: Node) -> Section | None:
+    """Goes by what a model has and gives, so that an algorithm gets its family's section unasked."""
+    operator = node.operator
+    if (source := getattr(operator, "source", None)) is None:
+        return PatternSection(operator.schema) if "support" in operator.schema.names else None
+    if hasattr(operator, "evaluation") and hasattr(operator, "labels"):
+        return ClassifierSection(source, operator.evaluation, operator.labels)
+    added = operator.schema.names[len(source.schema) :]
+    return ClusterSection(source) if "cluster" in added else SeriesSection(source, added)
+
+
+def _watch(section: Section, batch: Batch) -> None:
+    if len(batch):
+        section.watch(batch)
+
+
+def _totals(monitor: Monitor) -> Element:
+    totals = {
+        "rows in": sum(stream.rows for stream in monitor.streams.values()),
+        "rows out": sum(sink.rows for sink in monitor.sinks.values()),
+        "late": sum(stream.late for stream in monitor.streams.values()),
+        "dead letters": sum(monitor.dead.values()),
+    }
+    return tag("dl", *(tag("div", tag("dt", name), tag("dd", f"{count:,}")) for name, count in totals.items()))
+
+
+def _counts(monitor: Monitor) -> Iterator[Element]:
+    plan = monitor.plan
+    streams = ((stream, monitor.streams[stream.name]) for stream in plan.streams)
+    inputs = ([stream.name, stream.url, f"{counts.rows:,}", f"{counts.late:,}"] for stream, counts in streams)
+    yield figure("Inputs", table(["stream", "from", "rows", "late"], inputs, words=2))
+    outputs = [[out.name, out.url, f"{monitor.sinks[out.name].rows:,}"] for out in plan.destinations]
+    if outputs:
+        yield figure("Outputs", table(["statement", "to", "rows"], outputs, words=2))
+    if dead := [[*cause, f"{count:,}"] for cause, count in monitor.dead.items() if count]:
+        yield figure("Dead letters", table(["statement", "reason", "rows"], dead, words=2))
+    operators = (
+        [
+            *(node.statement, node.kind, other_figures(c.statistics)),
+            *(f"{c.rows_in:,}", f"{c.rows_out:,}", f"{c.seconds:,.2f}", f"{c.state_bytes / 1e6:,.1f}"),
+        ]
+        for node, c in monitor.nodes.items()
+    )
+    head = ["statement", "operator", "figures", "rows in", "rows out", "seconds", "state, MB"]
+    yield figure("Operators", table(head, operators, words=3), wide=True)
