@@ -1,0 +1,108 @@
+"""Two streams joined where their times are close."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from stream_dm.operators.base import Batch, Operator, Reject, TimeColumn
+from stream_dm.operators.joins.pairs import Pairing, Residual
+from stream_dm.operators.joins.recent import Reach, RecentRows
+from stream_dm.operators.joins.side import Side
+from stream_dm.operators.merging import Merger, interleaved
+from stream_dm.state.base import State, nest, unnest
+
+
+class _ByInterval(Operator):
+    """Pairs rows whose right time less left time is from `lower` to `upper` microseconds.
+
+    A row is kept for as long as a row that is on time could match it. A late row meets those kept at its place.
+    """
+
+    def __init__(
+        self,
+        left: pa.Schema,
+        right: pa.Schema,
+        left_keys: Sequence[str],
+        right_keys: Sequence[str],
+        left_time: TimeColumn,
+        right_time: TimeColumn,
+        lower: int,
+        upper: int,
+        outer: bool,
+        residual: Residual | None = None,
+        identities: Mapping[str, str] | None = None,
+    ) -> None:
+        self._left = Side(left, left_keys, identities, left_time)
+        self._right = Side(right, right_keys, identities, right_time)
+        self._lower, self._upper = lower, upper
+        # How far a partner's place can be before and after a left row's.
+        self._behind = max(0, left_time.lag - right_time.lag - lower)
+        self._ahead = max(0, right_time.lag - left_time.lag + upper)
+        self._pairing = Pairing(self._left, self._right, outer, residual)
+        self.schema = self._pairing.schema
+        self._rights = RecentRows(self._right)
+        self._parts: dict[str, Merger | RecentRows] = {"rights": self._rights}
+        self._prepare(residual)
+
+    @abstractmethod
+    def _prepare(self, residual: Residual | None) -> None:
+        """Adds the other parts of the state."""
+
+    def snapshot(self) -> State:
+        return {key: value for name, part in self._parts.items() for key, value in nest(name, part.snapshot()).items()}
+
+    def restore(self, state: State) -> None:
+        for name, part in self._parts.items():
+            part.restore(unnest(name, state))
+
+    def state_bytes(self) -> int:
+        return sum(part.state_bytes() for part in self._parts.values())
+
+
+class IntervalJoin(_ByInterval):
+    """Each left row waits until its last partner can have come, and then goes out with all of them."""
+
+    @property
+    def delay(self) -> int:
+        """What it adds to left's places, and so to the lag of left's time column."""
+        return self._ahead
+
+    def _prepare(self, residual: Residual | None) -> None:
+        self._parts["merger"] = self._merger = Merger([self._left.schema, self._right.schema], urgent=1)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        right = self._right.matchable(self._right.admit(inputs[1]))
+        left, right = self._merger.step([self._left.admit(inputs[0], self.delay), right])
+        span = self._behind + self._ahead
+        self._rights.add(right)
+        pairs = self._rights.partners(self._left, left, Reach(-span, 0, self._lower, self._upper))
+        output = self._pairing.join(left, pairs, self._rights.log, reject)
+        self._rights.expire(left.times.clock - span)
+        return output
+
+
+class PromptIntervalJoin(_ByInterval):
+    """An inner join whose pairs go out with the later of their two rows, and have its place.
+
+    So neither side's time column tells the place of a pair.
+    """
+
+    def _prepare(self, residual: Residual | None) -> None:
+        self._parts["merger"] = self._merger = Merger([self._left.schema, self._right.schema])
+        self._parts["lefts"] = self._lefts = RecentRows(self._left)
+        self._flipped = Pairing(self._left, self._right, False, residual, flipped=True)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        sides = zip((self._left, self._right), inputs, strict=True)
+        left, right = self._merger.step([side.matchable(side.admit(batch)) for side, batch in sides])
+        self._lefts.add(left)
+        self._rights.add(right)
+        # Of two rows with one place, the left one counts as the later.
+        pairs = self._rights.partners(self._left, left, Reach(-self._behind, 0, self._lower, self._upper))
+        by_left = self._pairing.join(left, pairs, self._rights.log, reject)
+        pairs = self._lefts.partners(self._right, right, Reach(-self._ahead, -1, -self._upper, -self._lower))
+        by_right = self._flipped.join(right, pairs, self._lefts.log, reject)
+        self._rights.expire(left.times.clock - self._behind)
+        self._lefts.expire(left.times.clock - self._ahead)
+        return interleaved([by_right, by_left])

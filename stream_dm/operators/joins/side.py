@@ -1,0 +1,114 @@
+"""One input of a join, under the column names by which its rows are saved."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, present, values
+from stream_dm.operators.base import BEGINNING, END, Batch, TimeColumn
+from stream_dm.state.base import State
+from stream_dm.state.keys import KeyIndex
+from stream_dm.state.row_log import RowLog
+
+# Times are cut off here, so that their differences cannot overflow and BEGINNING is far from all of them.
+_FARTHEST = END // 4
+_ROWS_AT_ONCE = 1 << 19
+
+
+class Side:
+    """`roles` are the columns besides the keys and the time that the join itself reads."""
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        keys: Sequence[str],
+        identities: Mapping[str, str] | None,
+        time: TimeColumn | None = None,
+        roles: Sequence[str] = (),
+    ) -> None:
+        self.given = schema
+        self._time = time
+        self._keys = [schema.names.index(name) for name in keys]
+        self._time_at = schema.names.index(time.name) if time and time.name else len(schema)
+        read = [*keys, *roles, *([time.name] if time else [])]
+        fields: dict[str, pa.DataType] = {}
+        for field in schema:
+            identity = (identities or {}).get(field.name, field.name)
+            name = f"{f'#{read.index(field.name)}' if field.name in read else identity} {field.type}"
+            while name in fields:
+                name += "'"
+            fields[name] = field.type
+        if time and time.name is None:
+            fields["time"] = pa.int64()
+        self.schema = pa.schema(fields)
+
+    def admit(self, batch: Batch, shift: int = 0) -> Batch:
+        """The batch with this side's schema, and moved in time."""
+        columns = batch.rows.columns
+        if self._time and self._time.name is None:
+            columns.append(pa.array(batch.places - self._time.lag))
+        rows = pa.RecordBatch.from_arrays(columns, schema=self.schema) if columns else batch.rows
+        return Batch(rows, batch.places + shift if shift else batch.places, batch.origins, batch.times.shifted(shift))
+
+    def matchable(self, batch: Batch) -> Batch:
+        """Without the rows that have a NULL key or time."""
+        read = [*self.keys(batch.rows), batch.rows.column(self._time_at)]
+        known = [present(column) for column in read if column.null_count]
+        return batch.take(np.flatnonzero(np.logical_and.reduce(known))) if known else batch
+
+    def keys(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        return [rows.column(at) for at in self._keys]
+
+    def new_index(self) -> KeyIndex:
+        return KeyIndex([self.schema.field(at).type for at in self._keys])
+
+    def find(self, index: KeyIndex, rows: pa.RecordBatch) -> Array:
+        """Each row's slot, or -1 where its key is unknown or holds a NULL."""
+        keys = self.keys(rows)
+        slots = index.find(keys, len(rows))
+        for column in keys:
+            if column.null_count:
+                slots[~present(column)] = -1
+        return slots
+
+    def times(self, rows: pa.RecordBatch) -> Array:
+        """With BEGINNING for NULL."""
+        column = rows.column(self._time_at)
+        times = values(column, np.int64).clip(-_FARTHEST, _FARTHEST)
+        if column.null_count:
+            times[~present(column)] = BEGINNING
+        return times
+
+    def columns(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        """Those that go to the output."""
+        return list(rows.columns[: len(self.given)])
+
+    def as_given(self, batch: Batch) -> Batch:
+        return batch.with_rows(batch.rows.select(range(len(self.given))).rename_columns(self.given.names))
+
+    def warn_of_new_columns(self, saved: State) -> None:
+        """`saved` is the snapshot of a log of this side's rows."""
+        names = zip(self.given.names, self.schema.names, strict=False)
+        new = [given for given, name in names if name not in saved["tail"].schema.names]
+        if new and (len(saved["tail"]) or saved["bounds"][-1]):
+            logging.getLogger("stream_dm").warning(
+                "A join now reads %s, which it did not keep before: the rows that it holds have NULL there. "
+                "--reset on the statement and on its table or stream reads them again.",
+                ", ".join(new),
+            )
+
+
+def slices(log: RowLog) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """All rows of a log, a part at a time, with the number of each part's first row."""
+    for start in range(log.start, log.end, _ROWS_AT_ONCE):
+        yield start, log.read(start, min(log.end, start + _ROWS_AT_ONCE))
+
+
+def thinned(log: RowLog, wanted: Array) -> RowLog:
+    """A new log of the rows whose flags are set."""
+    kept = RowLog(log.schema)
+    for start, rows in slices(log):
+        kept.append(rows.filter(wanted[start : start + len(rows)]))
+    return kept

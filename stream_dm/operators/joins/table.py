@@ -1,0 +1,147 @@
+"""A stream joined to the current rows of a table."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array, flags
+from stream_dm.jit import kernel
+from stream_dm.operators.base import Batch, Operator, Reject
+from stream_dm.operators.joins.pairs import Pairing, Pairs, Residual, oldest_first, only_partners, searched
+from stream_dm.operators.joins.side import Side, slices, thinned
+from stream_dm.state.arrays import grown, read_only
+from stream_dm.state.base import State
+from stream_dm.state.keys import KeyIndex
+from stream_dm.state.row_log import RowLog
+
+_DELETED = "_deleted"
+_SPARE_ROWS = 4096
+
+
+class TableJoin(Operator):
+    """The table's changes in a step apply before its left rows. A row's partners come in the order they last changed.
+
+    The state is the log of changes, from which the indexes are built again. It is thinned once half of it is stale.
+    """
+
+    def __init__(
+        self,
+        left: pa.Schema,
+        table: pa.Schema,
+        left_keys: Sequence[str],
+        table_keys: Sequence[str],
+        primary_key: Sequence[str],
+        outer: bool,
+        residual: Residual | None = None,
+        identities: Mapping[str, str] | None = None,
+    ) -> None:
+        self._unique = set(table_keys) == set(primary_key)
+        self._left = Side(left, left_keys, identities)
+        self._table = Side(table, table_keys, identities, roles=(_DELETED, *primary_key))
+        self._primary_at = [table.names.index(name) for name in (table_keys if self._unique else primary_key)]
+        self._deleted_at = table.names.index(_DELETED)
+        self._pairing = Pairing(self._left, self._table, outer, residual)
+        self.schema = self._pairing.schema
+        self._load(RowLog(self._table.schema))
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        if len(inputs[1]):
+            changes = self._table.admit(inputs[1]).rows
+            self._index(self._log.end, changes)
+            self._log.append(changes)
+            if len(self._log) > 2 * self._size + _SPARE_ROWS:
+                self._load(thinned(self._log, self._live))
+        batch = inputs[0]
+        return self._pairing.join(batch, self._candidates(batch.rows), self._log, reject)
+
+    def snapshot(self) -> State:
+        return self._log.snapshot()
+
+    def restore(self, state: State) -> None:
+        self._table.warn_of_new_columns(state)
+        self._log.restore(state)
+        self._load(self._log)
+
+    def state_bytes(self) -> int:
+        arrays = sum(array.nbytes for array in (self._current, self._live, self._newest, self._older))
+        return arrays + self._log.state_bytes() + self._primary.state_bytes() + self._keys.state_bytes()
+
+    def _load(self, log: RowLog) -> None:
+        self._log, self._size = log, 0
+        self._primary = KeyIndex([log.schema.field(at).type for at in self._primary_at])
+        # The row of each primary key. The last entry is never used, and answers for the slot -1.
+        self._current: Array = np.full(1, -1, np.int64)
+        self._live: Array = np.empty(0, np.bool_)
+        # When the join is on other columns, the rows of each of their values form a list.
+        self._keys = self._table.new_index()
+        self._newest: Array = np.empty(0, np.int64)
+        self._older: Array = np.empty(0, np.int64)
+        for first, changes in slices(log):
+            self._index(first, changes)
+
+    def _index(self, first: int, changes: pa.RecordBatch) -> None:
+        slots = self._primary.slots([changes.column(at) for at in self._primary_at], len(changes))
+        self._current = grown(self._current, self._primary.size + 1, -1)
+        self._live = grown(self._live, first + len(changes))
+        self._size += _apply(self._current, self._live, first, slots, read_only(flags(changes[self._deleted_at])))
+        if not self._unique:
+            slots = self._keys.slots(self._table.keys(changes), len(changes))
+            self._newest = grown(self._newest, self._keys.size, -1)
+            self._older = grown(self._older, first + len(changes))
+            _link(self._newest, self._older, first, slots)
+
+    def _candidates(self, rows: pa.RecordBatch) -> Iterable[Pairs]:
+        if self._unique:
+            return only_partners(self._current[self._left.find(self._primary, rows)])
+        slots = self._left.find(self._keys, rows)
+        return searched(len(rows), partial(_search, self._newest, self._older, self._live, slots))
+
+
+@kernel
+def _apply(current: Array, live: Array, first: int, slots: Array, deleted: Array) -> int:
+    """Returns by how many rows the table grew."""
+    growth = 0
+    for row in range(len(slots)):
+        replaced = current[slots[row]]
+        if replaced >= 0:
+            live[replaced] = False
+            growth -= 1
+        current[slots[row]] = -1 if deleted[row] else first + row
+        live[first + row] = not deleted[row]
+        growth += not deleted[row]
+    return growth
+
+
+@kernel
+def _link(newest: Array, older: Array, first: int, slots: Array) -> None:
+    for row in range(len(slots)):
+        older[first + row] = newest[slots[row]]
+        newest[slots[row]] = first + row
+
+
+@kernel
+def _search(
+    newest: Array, older: Array, live: Array, slots: Array, start: int, owners: Array, partners: Array
+) -> tuple[int, int]:
+    count = 0
+    for row in range(start, len(slots)):
+        if slots[row] < 0:
+            continue
+        before, newer, number = count, -1, newest[slots[row]]
+        while number >= 0:
+            if live[number]:
+                if count == len(owners):
+                    return row, before
+                owners[count], partners[count] = row, number
+                count += 1
+                newer = number
+            # A stale row is taken off its list by the first search that meets it.
+            elif newer < 0:
+                newest[slots[row]] = older[number]
+            else:
+                older[newer] = older[number]
+            number = older[number]
+        oldest_first(partners, before, count)
+    return len(slots), count
