@@ -1,10 +1,14 @@
 """SQL to a plan: parse, bind, optimize, lower."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from stream_dm.errors import UsageError
-from stream_dm.plan.bind.script import bind_script
+from stream_dm.plan.bind.script import Script
+from stream_dm.plan.inspections import inspection
 from stream_dm.plan.logical.base import Roots
 from stream_dm.plan.lowering import Lowering
-from stream_dm.plan.physical import Overrides, Plan
+from stream_dm.plan.physical import Node, Overrides, Plan, Stream
 from stream_dm.plan.rules import RULES
 from stream_dm.sql.errors import SqlError
 from stream_dm.sql.parser import parse_statements
@@ -18,23 +22,48 @@ class InvalidSql(UsageError):
 
 
 def compile_plan(
-    text: str, file_name: str, overrides: Overrides = NO_OVERRIDES, *, optimize: bool = True, until_end: bool = False
+    text: str,
+    file_name: str,
+    overrides: Overrides = NO_OVERRIDES,
+    *,
+    optimize: bool = True,
+    until_end: bool = False,
+    all_outputs: bool = False,
 ) -> Plan:
-    """With `until_end`, live streams end and are flushed in this run, so that a query may wait for that."""
-    return compile_both(text, file_name, overrides, optimize=optimize, until_end=until_end)[1]
+    """With `until_end`, live streams end and are flushed in this run, so that a query may wait for that.
+
+    With `all_outputs`, models also compute the columns that no query reads.
+    """
+    return compile_both(text, file_name, overrides, optimize=optimize, until_end=until_end, all_outputs=all_outputs)[1]
 
 
 def compile_both(
-    text: str, file_name: str, overrides: Overrides, *, optimize: bool = True, until_end: bool = False
+    text: str,
+    file_name: str,
+    overrides: Overrides,
+    *,
+    optimize: bool = True,
+    until_end: bool = False,
+    all_outputs: bool = False,
 ) -> tuple[Roots, Plan]:
     """The logical plan and the physical one. Nothing is opened or connected to."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     environment = Environment()
     try:
-        roots = bind_script(parse_statements(text), overrides, environment, until_end)
-        for rule in RULES if optimize else ():
-            roots = rule(roots)
-        return roots, Lowering(roots).plan(environment.secrets)
+        script = Script(overrides, environment, until_end, all_outputs)
+        roots, plan, results = _lowered(script.bind(parse_statements(text)), optimize)
+        inspections = []
+        for question in script.questions:
+            about, ends = _lowered(question.query, optimize)[1:] if question.query else (plan, results)
+            inspections.append(inspection(question, about, ends.get(question.name)))
+        return roots, replace(plan, secrets=frozenset(environment.secrets), inspections=tuple(inspections))
     except SqlError as error:
         masked = SqlError(environment.mask(str(error)), error.offset)
         raise InvalidSql(masked.shown(text, file_name)) from None
+
+
+def _lowered(roots: Roots, optimize: bool) -> tuple[Roots, Plan, Mapping[str, Node | Stream]]:
+    for rule in RULES if optimize else ():
+        roots = rule(roots)
+    lowering = Lowering(roots)
+    return roots, lowering.plan(), lowering.results

@@ -8,7 +8,7 @@ import pyarrow as pa
 from stream_dm.operators.base import Operator
 from stream_dm.operators.project import Project
 from stream_dm.plan.expressions import Column, Expression, digest
-from stream_dm.plan.logical.base import Logical, Roots, readers
+from stream_dm.plan.logical.base import Logical, Roots, readers, wanted_columns
 from stream_dm.plan.physical import Destination, Node, Plan, Stream
 
 # Past these, fusing stops: an expression that uses another twice doubles with every view.
@@ -43,6 +43,14 @@ def unique_names(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[C
     return names
 
 
+def fields_for(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[str, Column]:
+    return {name: column for column, name in unique_names(columns, taken).items()}
+
+
+def schema_of(names: Mapping[Column, str]) -> pa.Schema:
+    return pa.schema((name, column.type) for column, name in names.items())
+
+
 class Lowering:
     def __init__(self, roots: Roots) -> None:
         self.streams: list[Stream] = []
@@ -50,18 +58,21 @@ class Lowering:
         self._nodes: list[Node] = []
         self._identities: set[str] = set()
         self._readers = readers(roots)
-        self.wanted: dict[Logical, set[Column]] = {node: set() for node in self._readers}
-        for node in reversed(self._readers):
-            for source in node.inputs:
-                self.wanted[source] |= node.needs(self.wanted[node]) & source.columns
+        self._roots = roots
+        self.wanted = wanted_columns(roots)
+        self.results: dict[str, Node | Stream] = {}
+        """What gives the rows of each output and model, by its name."""
         self._clocks = _clocks(list(self._readers))
+        self.label_feeds = _label_feeds(roots, list(self._readers))
 
-    def plan(self, secrets: Collection[str]) -> Plan:
+    def plan(self) -> Plan:
         edges: dict[Logical, Edge] = {}
         for node, its_readers in self._readers.items():
             edge = node.lower(self, [edges[source] for source in node.inputs])
+            if node in self._roots:
+                self.results[node.statement] = edge.source
             edges[node] = self._settled(node, edge, self.wanted[node]) if len(its_readers) > 1 else edge
-        return Plan(tuple(self.streams), tuple(self._nodes), tuple(self.destinations), frozenset(secrets))
+        return Plan(tuple(self.streams), tuple(self._nodes), tuple(self.destinations))
 
     def add(
         self,
@@ -114,14 +125,23 @@ class Lowering:
         clash = any(name.lower() in reserved for name in edge.schema.names)
         if not clash and not edge.conditions and all(column in edge.names for column in columns):
             return Edge(edge.source, edge.names)
-        return self.exactly(node, edge, {name: column for column, name in unique_names(columns, reserved).items()})
+        return self.exactly(node, edge, fields_for(columns, reserved))
+
+
+def _label_feeds(roots: Roots, nodes: Sequence[Logical]) -> set[Logical]:
+    """The nodes whose rows serve only as labels."""
+    otherwise_read = set(roots)
+    for node in reversed(nodes):
+        if node in otherwise_read:
+            otherwise_read.update(node.inputs[:1] if node.takes_labels else node.inputs)
+    return set(nodes) - otherwise_read
 
 
 def _clocks(nodes: Sequence[Logical]) -> dict[Logical, tuple[int, bool]]:
     """For each node, the number of the streams that meet with it, and whether anything there needs an order."""
     leaders: dict[Logical, Logical] = {}
     for node in nodes:
-        met = [leaders[source] for source in node.inputs] or [node]
+        met = [leaders[source] for source in node.timed_inputs] or [node]
         if len(met) > 1:
             leaders = {other: met[0] if leader in met else leader for other, leader in leaders.items()}
         leaders[node] = met[0]

@@ -1,7 +1,8 @@
 """The plan that the runtime executes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -64,6 +65,8 @@ class Stream:
     options: TimeOptions
     clock: int | None
     """Streams with the same number share a clock. None when nothing that reads the stream needs an order."""
+    primary_key: tuple[str, ...] = ()
+    """Only a table has one. Its rows are changes, with the column `_deleted`, and its clock is None."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +96,18 @@ class Destination:
     sink: Sink
 
 
+class Counters(Protocol):
+    """What a node has done so far."""
+
+    rows_in: int
+    rows_out: int
+    seconds: float
+    state_bytes: int
+
+
+Inspection: TypeAlias = Callable[[Mapping[Node, Counters]], str]
+
+
 @dataclass(frozen=True)
 class Plan:
     streams: tuple[Stream, ...]
@@ -101,3 +116,5 @@ class Plan:
     destinations: tuple[Destination, ...]
     secrets: frozenset[str] = frozenset()
     """Values from the environment and of password-like options, to be masked wherever text leaves."""
+    inspections: tuple[Inspection, ...] = ()
+    """The file's DESCRIBE and EXPLAIN statements. Each gives the text to print when the run ends."""

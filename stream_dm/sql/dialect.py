@@ -46,6 +46,13 @@ class QueryParser(DuckDBParser):
             node.meta.setdefault("start", self._prev.start)
         return node
 
+    def interval(self) -> exp.Expr:
+        """A length of time, and nothing after it: what follows may begin with * or a bracket."""
+        start = self._curr.start
+        written = self._parse_interval() or self._parse_primary() or self.expected("an INTERVAL")
+        written.meta["start"] = start
+        return written
+
     def _mistake(self, message: str, token: Token, hint: str = "") -> SqlError:
         if message.startswith("Required keyword"):
             message = "Expected an expression"
@@ -97,6 +104,13 @@ class QueryParser(DuckDBParser):
         self._match_r_paren()
         table.set("alias", self._parse_table_alias())
         return table
+
+    def _parse_value(self, values: bool = True) -> exp.Tuple | None:
+        keys = super()._parse_value(values)
+        # Here sqlglot reads the keys of DISTINCT ON.
+        if keys and not values and self._match_text_seq("WITHIN"):
+            keys.meta["within"] = self.interval()
+        return keys
 
     def _parse_query_modifiers(self, this: Any) -> Any:
         query = super()._parse_query_modifiers(this)

@@ -3,42 +3,44 @@
 from collections.abc import Callable
 from difflib import get_close_matches
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from sqlglot import exp
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokenizer_core import Token, TokenType
 
 from stream_dm.errors import did_you_mean
-from stream_dm.sql.dialect import DIALECT, QueryParser
+from stream_dm.sql.dialect import DIALECT
 from stream_dm.sql.errors import SqlError
-from stream_dm.sql.secrets import is_secret_name
+from stream_dm.sql.pieces import QUERY_STARTS, PieceParser, identifier
 from stream_dm.sql.statements import (
     ComputedColumn,
     CreateModel,
     CreateOutput,
     CreateStream,
     CreateView,
-    Setting,
-    Settings,
+    Inspect,
+    Label,
+    LabelSource,
     Statement,
     StoredColumn,
     Watermark,
 )
 from stream_dm.sql.tokens import statement_tokens
 
-T = TypeVar("T")
-
-_QUERY_STARTS = (TokenType.SELECT, TokenType.WITH, TokenType.FROM, TokenType.L_PAREN, TokenType.UNPIVOT)
 _CLAUSES = (
     *("FROM", "WHERE", "GROUP", "HAVING", "WINDOW", "QUALIFY", "EMIT", "WITH"),
     *("FEATURES", "PARTITION", "LABEL", "LEARN"),
 )
 _REFUSED = {
-    (TokenType.CREATE, "TABLE"): "CREATE TABLE is not supported. Read the data with CREATE STREAM.",
-    (TokenType.DISTINCT, "ON"): "DISTINCT ON is not supported.",
     (TokenType.WINDOW, "TUMBLING"): "A window goes in FROM, as TUMBLE(stream, ts, size).",
     (TokenType.WINDOW, "HOPPING"): "A window goes in FROM, as HOP(stream, ts, slide, size).",
+}
+_NOT_IN_A_FILE = {
+    "DROP": "DROP has no place in a file, which lists all that runs. Delete the statement from it.",
+    "ALTER": "ALTER has no place in a file, which lists all that runs. Edit the statement in it.",
+    "SHOW": "SHOW has no place in a file. DESCRIBE name; shows one statement, and EXPLAIN; all of them.",
+    "INSERT": "Rows are written with CREATE SINK name INTO 'url' AS SELECT ..",
 }
 
 
@@ -47,8 +49,9 @@ def parse_statements(text: str) -> list[Statement]:
     return [parser.statement(tokens, text) for tokens in statement_tokens(text)]
 
 
-class _StatementParser(QueryParser):
+class _StatementParser(PieceParser):
     _selects = 0
+    _inspections = 0
 
     def statement(self, tokens: list[Token], text: str) -> Statement:
         for first, second in pairwise(tokens):
@@ -79,15 +82,22 @@ class _StatementParser(QueryParser):
         return f" Did you mean {near[0]}?" if near else ""
 
     def _statement(self) -> Statement:
-        if self._curr.token_type in _QUERY_STARTS:
+        if self._curr.token_type in QUERY_STARTS:
             self._selects += 1
-            name = _identifier(f"select_{self._selects}", self._curr)
+            name = identifier(f"select_{self._selects}", self._curr)
             return CreateOutput(name, "select", (), None, {}, self._query())
+        if self._match_texts(("DESCRIBE", "DESC", "EXPLAIN")):
+            return self._inspect()
+        if refusal := _NOT_IN_A_FILE.get(self._curr.text.upper()):
+            raise SqlError(refusal, self._offset())
         if not self._match(TokenType.CREATE):
-            self.expected("CREATE or SELECT", did_you_mean(self._curr.text, ("CREATE", "SELECT")))
+            self.expected(
+                "CREATE or SELECT", did_you_mean(self._curr.text, ("CREATE", "SELECT", "DESCRIBE", "EXPLAIN"))
+            )
         self._match_text_seq("OR", "REPLACE")
         kinds: dict[str, Callable[[], Statement]] = {
             "STREAM": self._stream,
+            "TABLE": self._table,
             "VIEW": self._view,
             "MODEL": self._model,
             "SINK": lambda: self._output("sink"),
@@ -95,20 +105,58 @@ class _StatementParser(QueryParser):
             "METRIC": lambda: self._output("metric"),
         }
         if not self._match_texts(kinds):
-            self.expected("STREAM, VIEW, MODEL, SINK, ALERT or METRIC", did_you_mean(self._curr.text, kinds))
+            self.expected("STREAM, TABLE, VIEW, MODEL, SINK, ALERT or METRIC", did_you_mean(self._curr.text, kinds))
         return kinds[self._prev.text.upper()]()
 
+    def _inspect(self) -> Inspect:
+        self._inspections += 1
+        name = identifier(f"query {self._inspections}", self._prev)
+        verb: Literal["DESCRIBE", "EXPLAIN", "EXPLAIN ANALYZE"] = "DESCRIBE"
+        if self._prev.text.upper() == "EXPLAIN":
+            verb = "EXPLAIN ANALYZE" if self._match_texts(("ANALYZE", "ANALYSE")) else "EXPLAIN"
+            if not self._curr:
+                return Inspect(name, verb, None)
+        if self._curr.token_type in QUERY_STARTS:
+            return Inspect(name, verb, self._query())
+        if self._next:
+            self._match_texts(("STREAM", "TABLE", "VIEW", "MODEL", "SINK", "ALERT", "METRIC"))
+        return Inspect(name, verb, self._name("a statement's name or a query"))
+
     def _stream(self) -> CreateStream:
-        name = self._name("the stream's name")
-        items = self._list(self._column_or_watermark, "the stream's columns")
+        stream = self._input("stream")
+        if stream.primary_key:
+            message = "A stream keeps every row, so it has no PRIMARY KEY. For the newest row by key, CREATE TABLE."
+            raise SqlError(message, stream.primary_key[0])
+        return stream
+
+    def _table(self) -> CreateStream:
+        table = self._input("table")
+        if table.watermark:
+            message = "A table has no WATERMARK. For the row that held at each time, use CREATE STREAM and ASOF JOIN."
+            raise SqlError(message, table.watermark.column)
+        if not table.primary_key:
+            raise SqlError("A table needs PRIMARY KEY (..) among its columns. For events, CREATE STREAM.", table.name)
+        return table
+
+    def _input(self, kind: str) -> CreateStream:
+        name = self._name(f"the {kind}'s name")
+        keys: list[tuple[exp.Identifier, ...]] = []
+        items = [item for item in self._list(lambda: self._column(keys), f"the {kind}'s columns") if item]
+        if len(keys) > 1:
+            raise SqlError("There is one PRIMARY KEY at most. For several columns: PRIMARY KEY (a, b).", keys[1][0])
         watermarks = [item for item in items if isinstance(item, Watermark)]
         if len(watermarks) > 1:
             raise SqlError("A stream has one WATERMARK at most.", watermarks[1].column)
         columns = tuple(item for item in items if not isinstance(item, Watermark))
         self._keyword("FROM", "FROM 'url'")
-        return CreateStream(name, columns, next(iter(watermarks), None), self._url(), self._options())
+        return CreateStream(name, columns, next(iter(watermarks), None), self._url(), self._options(), *keys)
 
-    def _column_or_watermark(self) -> StoredColumn | ComputedColumn | Watermark:
+    def _column(self, keys: list[tuple[exp.Identifier, ...]]) -> StoredColumn | ComputedColumn | Watermark | None:
+        """A PRIMARY KEY, alone or after a column, goes into `keys`."""
+        if self._match(TokenType.PRIMARY_KEY):
+            keys.append(self._names("the key's columns"))
+            self._match_text_seq("NOT", "ENFORCED")
+            return None
         if self._next.token_type == TokenType.FOR:
             self._keyword("WATERMARK")
             self._advance()
@@ -119,6 +167,10 @@ class _StatementParser(QueryParser):
         kind = self._parse_types() or self.expected(f"the type of {name.name}, such as TEXT or DOUBLE,")
         not_null = self._match_text_seq("NOT", "NULL")
         self._match(TokenType.NULL)
+        if self._match(TokenType.PRIMARY_KEY):
+            keys.append((name,))
+            not_null = self._match_text_seq("NOT", "NULL") or not_null
+            self._match_text_seq("NOT", "ENFORCED")
         return StoredColumn(name, kind, not_null)
 
     def _watermark(self) -> Watermark:
@@ -173,11 +225,19 @@ class _StatementParser(QueryParser):
             return self._list(self._scalar, "the keys")
         return tuple(self._parse_csv(self._scalar))
 
-    def _label(self) -> exp.Expr:
-        label = self._scalar()
-        if self._curr.text.upper() in ("AFTER", "FROM"):
-            raise SqlError("Labels that come later than their row are not supported.", self._offset())
-        return label
+    def _label(self) -> Label:
+        value = self._scalar()
+        if self._match_text_seq("AFTER"):
+            return Label(value, after=self.interval())
+        if not self._match(TokenType.FROM):
+            return Label(value)
+        stream = self._name("the stream of labels")
+        self._keyword("USING", "USING and the columns that match a label to its row")
+        keys = self._names("the columns that match a label to its row")
+        self._keyword("WITHIN", "WITHIN INTERVAL .., the longest that a row waits for its label,")
+        within = self.interval()
+        default = self._scalar() if self._match(TokenType.DEFAULT) else None
+        return Label(value, source=LabelSource(stream, keys, within, default))
 
     def _output(self, kind: Literal["sink", "alert", "metric"]) -> CreateOutput:
         name = self._name(f"the {kind}'s name")
@@ -185,94 +245,10 @@ class _StatementParser(QueryParser):
         if kind != "metric":
             parsers["INTO"] = self._url
         if kind != "sink":
-            parsers["BY"] = self._output_keys
+            parsers["BY"] = lambda: self._names("columns of the query")
         clauses = self._clauses(parsers)
         if kind == "sink" and "INTO" not in clauses:
             self.expected("INTO 'url'")
         self._keyword("AS", "AS SELECT ..")
         keys, url, options = clauses.get("BY", ()), clauses.get("INTO"), clauses.get("WITH", {})
         return CreateOutput(name, kind, keys, url, options, self._query())
-
-    def _output_keys(self) -> tuple[exp.Identifier, ...]:
-        return self._list(lambda: self._name("a column of the query"), "columns of the query")
-
-    def _clauses(self, parsers: dict[str, Callable[[], Any]]) -> dict[str, Any]:
-        """Each of these clauses once at most, in any order."""
-        found: dict[str, Any] = {}
-        while words := next((words for words in parsers if self._match_words(words)), None):
-            if words in found:
-                raise SqlError(f"{words} is given twice.", self._prev.start)
-            found[words] = parsers[words]()
-        return found
-
-    def _match_words(self, words: str) -> bool:
-        return self._match_text_seq(words) or self._match_text_seq(*words.split())
-
-    def _options(self) -> Settings:
-        return self._settings() if self._match(TokenType.WITH) else {}
-
-    def _settings(self) -> Settings:
-        settings: dict[str, Setting] = {}
-        if self._match_pair(TokenType.L_PAREN, TokenType.R_PAREN):
-            return settings
-        for name, setting in self._list(self._setting, "settings"):
-            if settings.setdefault(name, setting) is not setting:
-                raise SqlError(f"{name} is given twice.", setting.offset)
-        return settings
-
-    def _setting(self) -> tuple[str, Setting]:
-        offset = self._offset()
-        parts = [self._prev.text if self._match(TokenType.STRING) else self._name("name = value").name]
-        while self._match(TokenType.DOT):
-            parts.append(self._name("the rest of the name").name)
-        if not self._match_set((TokenType.EQ, TokenType.FARROW, TokenType.COLON_EQ)):
-            self.expected("= or =>")
-        name, value = ".".join(parts).lower(), self._scalar()
-        if is_secret_name(name) and not isinstance(value, exp.Literal):
-            # Only a plain string can be hidden wherever the SQL is shown or stored.
-            raise SqlError(f"Write {name} as one string in single quotes, such as '${{SECRET}}'.", offset)
-        return name, Setting(value, offset)
-
-    def _list(self, item: Callable[[], T], what: str) -> tuple[T, ...]:
-        if not self._match(TokenType.L_PAREN):
-            self.expected(f"( and {what}")
-        items = [item()]
-        while self._match(TokenType.COMMA) and self._curr.token_type != TokenType.R_PAREN:
-            items.append(item())
-        if not self._match(TokenType.R_PAREN):
-            self.expected("a comma or )")
-        return tuple(items)
-
-    def _query(self) -> exp.Expr:
-        if self._curr.token_type not in _QUERY_STARTS:
-            self.expected("SELECT", did_you_mean(self._curr.text, ["SELECT"]))
-        if self._match(TokenType.UNPIVOT):
-            return self._parse_simplified_pivot(is_unpivot=True)
-        return self._parse_select(table=self._curr.token_type == TokenType.L_PAREN) or self.expected("SELECT")
-
-    def _scalar(self) -> exp.Expr:
-        return self._parse_assignment() or self.expected("an expression")
-
-    def _url(self) -> exp.Expr:
-        if not self._match(TokenType.STRING):
-            self.expected("a path or URL in single quotes")
-        return exp.Literal.string(self._prev.text).update_positions(self._prev)
-
-    def _name(self, what: str) -> exp.Identifier:
-        token = self._curr
-        is_word = token.text.isidentifier() and self.sql[token.start] == token.text[0]
-        if not token.text or not (is_word or token.token_type == TokenType.IDENTIFIER):
-            self.expected(what)
-        self._advance()
-        return _identifier(token.text, token)
-
-    def _keyword(self, word: str, what: str | None = None) -> None:
-        if not self._match_text_seq(word):
-            self.expected(what or word, did_you_mean(self._curr.text, [word]))
-
-    def _offset(self) -> int:
-        return (self._curr or self._prev).start
-
-
-def _identifier(name: str, token: Token) -> exp.Identifier:
-    return exp.Identifier(this=name, quoted=False).update_positions(token)

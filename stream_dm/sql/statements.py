@@ -45,12 +45,29 @@ class CreateStream:
     watermark: Watermark | None
     url: exp.Expr
     options: Settings
+    primary_key: tuple[exp.Identifier, ...] = ()
+    """Only a table has one."""
 
 
 @dataclass(frozen=True)
 class CreateView:
     name: exp.Identifier
     query: exp.Expr
+
+
+@dataclass(frozen=True)
+class LabelSource:
+    stream: exp.Identifier
+    keys: tuple[exp.Identifier, ...]
+    within: exp.Expr
+    default: exp.Expr | None
+
+
+@dataclass(frozen=True)
+class Label:
+    value: exp.Expr
+    after: exp.Expr | None = None
+    source: LabelSource | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +78,7 @@ class CreateModel:
     parameters: Settings
     features: tuple[exp.Expr, ...]
     keys: tuple[exp.Expr, ...]
-    label: exp.Expr | None
+    label: Label | None
     learn_where: exp.Expr | None
 
 
@@ -77,4 +94,14 @@ class CreateOutput:
     query: exp.Expr
 
 
-Statement: TypeAlias = CreateStream | CreateView | CreateModel | CreateOutput
+@dataclass(frozen=True)
+class Inspect:
+    """DESCRIBE or EXPLAIN."""
+
+    name: exp.Identifier
+    verb: Literal["DESCRIBE", "EXPLAIN", "EXPLAIN ANALYZE"]
+    subject: exp.Expr | None
+    """A name, a query, or None for the whole file."""
+
+
+Statement: TypeAlias = CreateStream | CreateView | CreateModel | CreateOutput | Inspect

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from stream_dm.plan.compile import compile_both
-from stream_dm.plan.explain import as_tree, logical_steps
 from stream_dm.plan.physical import Overrides
 from stream_dm.plan.rules import RULES
+from stream_dm.plan.steps import as_tree, logical_steps
 
 STREAM = "CREATE STREAM s (k TEXT, x DOUBLE, tags TEXT[], ts TIMESTAMP, WATERMARK FOR ts AS ts) FROM 's.jsonl';"
 

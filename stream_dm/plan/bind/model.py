@@ -2,31 +2,33 @@
 
 from dataclasses import replace
 
-import pyarrow as pa
-
 from stream_dm.errors import did_you_mean
+from stream_dm.models.patterns.parameters import Mining
 from stream_dm.models.registry import ALGORITHMS
+from stream_dm.plan.bind.labels import bind_feed, waiting_time
 from stream_dm.plan.bind.names import Names, require_distinct_names
 from stream_dm.plan.bind.query import bind_source
 from stream_dm.plan.bind.relation import Context, Field, Relation
 from stream_dm.plan.bind.settings import Given
-from stream_dm.plan.expressions import ARRIVAL, Column, Time, digest
+from stream_dm.plan.expressions import Column, Expression, Time, digest
 from stream_dm.plan.logical.model import Model
-from stream_dm.plan.lowering import unique_names
+from stream_dm.plan.lowering import schema_of, unique_names
 from stream_dm.plan.physical import Overrides
 from stream_dm.sql.errors import SqlError
 from stream_dm.sql.statements import CreateModel
 
 
-def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -> Relation:
+def bind_model(context: Context, statement: CreateModel, overrides: Overrides, all_outputs: bool) -> Relation:
     scalars, name = context.scalars, statement.name.name
-    relation = bind_source(context, statement.input)
+    relation = bind_source(context, statement.input).as_stream(statement.input)
     algorithm = ALGORITHMS.get(statement.algorithm.name.lower())
     if algorithm is None:
         hint = did_you_mean(statement.algorithm.name, ALGORITHMS) or f" There are: {', '.join(ALGORITHMS)}."
         raise SqlError(f"There is no algorithm {statement.algorithm.name}.{hint}", statement.algorithm)
     given = Given(scalars, statement.algorithm, statement.parameters, overrides.options.get(name.lower(), {}))
     (parameters,) = given.parse([algorithm.parameters])
+    if isinstance(parameters, Mining) and relation.endless:
+        _require_bounded_mining(parameters, statement)
 
     names = Names(scalars, relation.fields)
     key_items, items = names.items(statement.keys), names.items(statement.features)
@@ -34,7 +36,15 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
     require_distinct_names(key_items)
     features = {item.name: scalars.expression(item.tree, item.name) for item in items}
     keys = {item.name: scalars.expression(item.tree, item.name) for item in key_items}
-    label = scalars.expression(names.resolve(statement.label)) if statement.label else None
+    label = after = feed = None
+    matched: list[Expression] = []
+    feeds: list[Relation] = []
+    if (written := statement.label) and written.source:
+        matched, labels, feed = bind_feed(context, relation, written.value, written.source)
+        feeds.append(labels)
+    elif written:
+        label = scalars.expression(names.resolve(written.value))
+        after = waiting_time(context, relation, written.after) if written.after else None
     learn_where = scalars.condition(names.resolve(statement.learn_where)) if statement.learn_where else None
     if label and (leak := next((item for item in items if features[item.name] == label), None)):
         raise SqlError(f"{leak.name} is the label, so it cannot also be a feature.", leak.tree)
@@ -44,7 +54,7 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
         [label] if label else [],
         [learn_where] if learn_where else [],
     ]
-    relation = context.computed(relation, [expression for role in roles for expression in role])
+    relation = context.computed(relation, [expression for role in (*roles, matched) for expression in role])
     identity = digest(
         "model",
         name.lower(),
@@ -52,9 +62,11 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
         algorithm.name,
         parameters.model_dump(exclude_defaults=True, warnings=False),
         [[expression.output.lineage for expression in role] for role in roles],
+        *([after] if after is not None else []),
+        *([feeds[0].lineage, feed.lineage] if feed else []),
     )
     model = Model(
-        inputs=(relation.node,),
+        inputs=tuple(source.node for source in (relation, *feeds)),
         statement=name,
         identity=identity,
         algorithm=algorithm,
@@ -62,8 +74,11 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
         features={feature: expression.output for feature, expression in features.items()},
         keys=tuple(dict.fromkeys(key.output for key in keys.values())),
         label=label.output if label else None,
+        label_after=after,
+        feed=feed,
         learn_where=learn_where.output if learn_where else None,
-        time=next(iter(relation.times.values()), ARRIVAL if relation.timed else None),
+        time=relation.time,
+        gives_all=all_outputs,
     )
     with given.blame(statement.algorithm):
         model = replace(model, added=_added_columns(model))
@@ -79,12 +94,27 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides) -
     if not algorithm.makes_rows:
         return relation
     times = {added["window_end"]: Time(added["window_end"], -1)} if relation.timed else {}
-    return replace(relation, rows=frozenset([identity]), times=times, slide=None)
+    slide = parameters.slide or parameters.size if isinstance(parameters, Mining) else None
+    return replace(relation, rows=frozenset([identity]), times=times, slide=(slide and slide.micros) or None)
+
+
+def _require_bounded_mining(parameters: Mining, statement: CreateModel) -> None:
+    counts = "max_error" in type(parameters).model_fields
+    if not parameters.size and not parameters.slide:
+        advice = "slide => 1000" if getattr(parameters, "max_error", None) else "size => 10000 or size => '1h'"
+        raise SqlError(f"This would report at the end of a stream that has none. Add {advice}.", statement.algorithm)
+    if not parameters.size and not getattr(parameters, "max_error", None):
+        advice = ", or max_error to count the whole stream in bounded memory" * counts
+        raise SqlError(
+            f"This would keep every basket for ever. Add size => 10000 or size => '1h'{advice}.", statement.algorithm
+        )
 
 
 def _added_columns(model: Model) -> tuple[Column, ...]:
     """Only the operator knows what it adds, so one is built on the columns that the model reads."""
     names = unique_names(model.reads)
-    schema = model.operator(pa.schema((name, column.type) for column, name in names.items()), names).schema
+    feed_names = unique_names(model.feed.reads if model.feed else ())
+    feed = model.feed.named(names, schema_of(feed_names), feed_names) if model.feed else None
+    schema = model.operator(schema_of(names), names, feed).schema
     carried = len(model.keys) if model.algorithm.makes_rows else len(names)
     return tuple(Column(digest(model.identity, field.name), field.type, field.name) for field in list(schema)[carried:])

@@ -9,7 +9,6 @@ from stream_dm.operators.alert import Alert, AlertOptions
 from stream_dm.operators.base import Operator
 from stream_dm.operators.metric import Metric, MetricOptions
 from stream_dm.plan.bind.names import Names
-from stream_dm.plan.bind.query import bind_query
 from stream_dm.plan.bind.relation import Context, Relation
 from stream_dm.plan.bind.settings import Given, endpoint
 from stream_dm.plan.expressions import Column, digest, type_name
@@ -20,10 +19,9 @@ from stream_dm.sql.errors import SqlError
 from stream_dm.sql.statements import CreateOutput
 
 
-def bind_output(context: Context, statement: CreateOutput, overrides: Overrides) -> Logical:
+def bind_output(context: Context, statement: CreateOutput, relation: Relation, overrides: Overrides) -> Logical:
     scalars, name = context.scalars, statement.name.name
-    relation = bind_query(context, statement.query)
-    node, fields = relation.node, {field.name: field.column for field in relation.visible}
+    node, fields = relation.node, relation.columns
     names = Names(scalars, relation.visible)
     keys = tuple(dict.fromkeys(names.field(key).name for key in statement.keys))
     changed = overrides.options.get(name.lower(), {})
@@ -49,7 +47,7 @@ def bind_output(context: Context, statement: CreateOutput, overrides: Overrides)
 
 
 def _watch(statement: CreateOutput, relation: Relation, keys: tuple[str, ...], operator: Operator) -> Watch:
-    fields = {field.name: field.column for field in relation.visible}
+    fields = relation.columns
     identity = digest(statement.kind, statement.name.name.lower(), [type_name(fields[key].type) for key in keys])
     return Watch(
         inputs=(relation.node,),

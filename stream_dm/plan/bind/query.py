@@ -22,6 +22,10 @@ _REFUSALS = {
 }
 
 
+def bind_statement(context: Context, query: exp.Expr) -> Relation:
+    return bind_query(context, query)
+
+
 def bind_query(context: Context, query: exp.Expr) -> Relation:
     if with_ := query.args.get("with_"):
         if with_.args.get("recursive"):

@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from stream_dm.errors import did_you_mean
 from stream_dm.plan.bind.scalars import Scalars
-from stream_dm.plan.expressions import Column, Expression, Time, digest
+from stream_dm.plan.expressions import ARRIVAL, Column, Expression, Time, digest
 from stream_dm.plan.logical.base import Logical
 from stream_dm.plan.logical.scalar import Compute, Filter
 from stream_dm.plan.logical.window import Shape
@@ -34,6 +34,14 @@ class Windowing:
 
 
 @dataclass(frozen=True)
+class Table:
+    """Of a relation whose rows are the changes to a table."""
+
+    primary_key: tuple[Column, ...]
+    deleted: Column
+
+
+@dataclass(frozen=True)
 class Relation:
     node: Logical
     fields: tuple[Field, ...]
@@ -48,14 +56,32 @@ class Relation:
     """The time between the results of the last window."""
     window: Windowing | None = None
     """Only between FROM and GROUP BY. Its bounds are among the fields, but the node does not have them yet."""
+    table: Table | None = None
 
     @property
     def visible(self) -> list[Field]:
         return [field for field in self.fields if not field.hidden]
 
     @property
+    def columns(self) -> dict[str, Column]:
+        return {field.name: field.column for field in self.visible}
+
+    @property
     def lineage(self) -> str:
         return digest(sorted(self.rows))
+
+    @property
+    def time(self) -> Time | None:
+        return next(iter(self.times.values()), ARRIVAL if self.timed else None)
+
+    def as_stream(self, at: exp.Expr) -> "Relation":
+        if self.table:
+            raise SqlError(
+                "A table is read by joining a stream to it: FROM stream JOIN table ON .. "
+                "To go through its rows, declare it with CREATE STREAM.",
+                at,
+            )
+        return self
 
     def called(self, table: str) -> "Relation":
         return replace(self, fields=tuple(replace(field, table=table.lower()) for field in self.fields))
@@ -92,7 +118,9 @@ class Context:
         if key in self.relations:
             return self.relations[key][1].called(key)
         hint = did_you_mean(name.name, (declared for declared, _ in self.relations.values()))
-        raise SqlError(self.unreadable.get(key, f"There is no stream, view or model named {name.name}.{hint}"), name)
+        raise SqlError(
+            self.unreadable.get(key, f"There is no stream, table, view or model named {name.name}.{hint}"), name
+        )
 
     def computed(self, relation: Relation, expressions: Iterable[Expression]) -> Relation:
         new = tuple(dict.fromkeys(e for e in expressions if e.output not in relation.node.columns))

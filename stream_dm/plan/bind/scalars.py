@@ -257,4 +257,6 @@ def _plain(value: object, at: exp.Expr) -> object:
         return timedelta(days=value.days, microseconds=value.nanoseconds // 1000)
     if isinstance(value, list):
         return [_plain(item, at) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(member, at) for name, member in value.items()}
     return float(value) if isinstance(value, Decimal) else value

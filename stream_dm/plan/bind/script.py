@@ -1,56 +1,99 @@
 """A file of statements, each of which sees those before it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from sqlglot import exp
 
 from stream_dm.errors import did_you_mean
 from stream_dm.operators.metric import Metric
+from stream_dm.operators.metric.operator import check_names_differ
 from stream_dm.plan.bind.model import bind_model
 from stream_dm.plan.bind.output import bind_output
-from stream_dm.plan.bind.query import bind_query
+from stream_dm.plan.bind.query import bind_statement
 from stream_dm.plan.bind.relation import Context, Relation
 from stream_dm.plan.bind.scalars import Scalars
 from stream_dm.plan.bind.stream import bind_stream
+from stream_dm.plan.expressions import Column
+from stream_dm.plan.inspections import Question
 from stream_dm.plan.logical.base import Logical, Roots
-from stream_dm.plan.logical.output import Watch
+from stream_dm.plan.logical.output import Watch, Write
 from stream_dm.plan.physical import Overrides
-from stream_dm.sql.errors import SqlError
+from stream_dm.sql.errors import SqlError, blame
 from stream_dm.sql.secrets import Environment
-from stream_dm.sql.statements import CreateModel, CreateOutput, CreateStream, CreateView, Statement
+from stream_dm.sql.statements import CreateModel, CreateOutput, CreateStream, CreateView, Inspect, Statement
 
 
-def bind_script(
-    statements: Sequence[Statement], overrides: Overrides, environment: Environment, until_end: bool
-) -> Roots:
-    unreadable = _declared_names(statements)
-    _check_overrides(statements, overrides)
-    scalars = Scalars(environment)
-    relations: dict[str, tuple[str, Relation]] = {}
-    roots: list[Logical] = []
-    series: set[str] = set()
-    for statement in statements:
+class Script:
+    """The statements bound so far: what must run, and what is asked about it."""
+
+    def __init__(self, overrides: Overrides, environment: Environment, until_end: bool, all_outputs: bool) -> None:
+        self.roots: list[Logical] = []
+        self.questions: list[Question] = []
+        self._overrides, self._until_end, self._all_outputs = overrides, until_end, all_outputs
+        self._scalars = Scalars(environment)
+        self._relations: dict[str, tuple[str, Relation]] = {}
+        # The name as declared and the columns of each output and model, by lower-case name.
+        self._running: dict[str, tuple[str, Mapping[str, Column]]] = {}
+
+    def bind(self, statements: Sequence[Statement]) -> Roots:
+        unreadable = _declared_names(statements)
+        _check_overrides(statements, self._overrides)
+        for statement in statements:
+            try:
+                self._add(Context(self._scalars, statement.name.name, self._relations, unreadable), statement)
+            except RecursionError:
+                raise SqlError("An expression here nests too deeply. Split it over views.", statement.name) from None
+        if not self.roots and not self.questions:
+            streams = (name for name, relation in reversed(self._relations.values()) if not relation.table)
+            raise SqlError(
+                "There is nothing to run. Add a sink, an alert, a metric, a model or "
+                f"SELECT * FROM {next(streams, 'my_stream')};",
+                statements[-1].name if statements else 0,
+            )
+        return tuple(self.roots)
+
+    def _add(self, context: Context, statement: Statement) -> None:
         name = statement.name.name
-        context = Context(scalars, name, relations, unreadable)
-        try:
-            match statement:
-                case CreateStream():
-                    relations[name.lower()] = name, bind_stream(context, statement, overrides, until_end)
-                case CreateView():
-                    relations[name.lower()] = name, bind_query(context, statement.query)
-                case CreateModel():
-                    relations[name.lower()] = name, bind_model(context, statement, overrides)
-                    roots.append(relations[name.lower()][1].node)
-                case CreateOutput():
-                    roots.append(bind_output(context, statement, overrides))
-                    _claim_series(roots[-1], statement, series)
-        except RecursionError:
-            raise SqlError("An expression here nests too deeply. Split it over views.", statement.name) from None
-    if not roots:
-        example = next(reversed(relations.values()), ("my_stream",))[0]
-        raise SqlError(
-            f"There is nothing to run. Add a sink, an alert, a metric, a model or SELECT * FROM {example};",
-            statements[-1].name if statements else 0,
-        )
-    return tuple(roots)
+        match statement:
+            case CreateStream():
+                self._relations[name.lower()] = name, bind_stream(context, statement, self._overrides, self._until_end)
+            case CreateView():
+                self._relations[name.lower()] = name, bind_statement(context, statement.query)
+            case CreateModel():
+                relation = bind_model(context, statement, self._overrides, self._all_outputs)
+                self._relations[name.lower()] = name, relation
+                self._running[name.lower()] = name, relation.columns
+                self.roots.append(relation.node)
+            case CreateOutput():
+                relation = bind_statement(context, statement.query).as_stream(statement.query)
+                self._running[name.lower()] = name, relation.columns
+                self.roots.append(bind_output(context, statement, relation, self._overrides))
+                if statement.kind == "metric":
+                    operators = (root.operator for root in self.roots if isinstance(root, Watch))
+                    with blame(statement.name):
+                        check_names_differ(operator for operator in operators if isinstance(operator, Metric))
+            case Inspect():
+                self.questions.append(self._question(context, statement))
+
+    def _question(self, context: Context, statement: Inspect) -> Question:
+        verb, subject = statement.verb, statement.subject
+        if subject is None:
+            return Question(verb)
+        if not isinstance(subject, exp.Identifier):
+            name, relation = context.statement, bind_statement(context, subject)
+        elif subject.name.lower() in self._running:
+            name, columns = self._running[subject.name.lower()]
+            return Question(verb, name, columns if verb == "DESCRIBE" else None)
+        else:
+            relation = context.relation(subject)
+            name = self._relations[subject.name.lower()][0]
+        if verb == "DESCRIBE":
+            return Question(verb, name, relation.columns)
+        root = Write(inputs=(relation.as_stream(subject).node,), statement=name, fields=relation.columns)
+        if verb == "EXPLAIN":
+            return Question(verb, name, query=(root,))
+        self.roots.append(root)
+        return Question(verb, name)
 
 
 def _declared_names(statements: Sequence[Statement]) -> dict[str, str]:
@@ -79,13 +122,5 @@ def _check_overrides(statements: Sequence[Statement], overrides: Overrides) -> N
     check("--from", overrides.sources, "stream", (s for s in statements if isinstance(s, CreateStream)))
     outputs = (s for s in statements if isinstance(s, CreateOutput) and s.kind != "metric")
     check("--to", overrides.sinks, "sink, alert or SELECT", outputs)
-    check(
-        "--with", overrides.options, "statement with settings", (s for s in statements if not isinstance(s, CreateView))
-    )
-
-
-def _claim_series(node: Logical, statement: CreateOutput, taken: set[str]) -> None:
-    if isinstance(node, Watch) and isinstance(node.operator, Metric):
-        if clash := taken & node.operator.series_names:
-            raise SqlError(f"An earlier metric already has the series {min(clash)}.", statement.name)
-        taken |= node.operator.series_names
+    with_settings = (s for s in statements if not isinstance(s, CreateView | Inspect))
+    check("--with", overrides.options, "statement with settings", with_settings)

@@ -22,16 +22,18 @@ class Logical(ABC):
     columns: frozenset[Column] = field(init=False)
 
     needs_order: ClassVar[bool] = True
+    takes_labels: ClassVar[bool] = False
+    """Whether its second input, if it has one, is a feed of labels."""
     filters_pass: ClassVar[bool] = False
-    """Whether a filter on the columns of its one input may as well come before it."""
+    """Whether a filter on the columns of its first input may as well come before it."""
 
     def __post_init__(self) -> None:
-        carried = (source.columns for source in self.inputs if self.carries_input)
+        carried = (source.columns for source in self.inputs[:1] if self.carries_input)
         object.__setattr__(self, "columns", frozenset(self.makes).union(*carried))
 
     @property
     def carries_input(self) -> bool:
-        """Whether the output has the columns of the inputs."""
+        """Whether the output has the columns of the first input."""
         return True
 
     @property
@@ -41,7 +43,12 @@ class Logical(ABC):
     @property
     @abstractmethod
     def reads(self) -> Sequence[Column]:
-        """The input columns that it uses itself."""
+        """The columns of the first input that it uses itself."""
+
+    @property
+    def timed_inputs(self) -> Sequence["Logical"]:
+        """The inputs that must share a clock."""
+        return self.inputs
 
     @property
     def signature(self) -> Hashable:
@@ -64,8 +71,8 @@ class Logical(ABC):
     def over(self, *inputs: "Logical") -> Self:
         return self if inputs == self.inputs else replace(self, inputs=inputs)
 
-    def needs(self, wanted: Collection[Column]) -> set[Column]:
-        """The columns that it takes from its inputs, in order to give the `wanted` ones."""
+    def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
+        """The columns that it takes from an input, in order to give the `wanted` ones."""
         return {*self.reads, *(set(wanted).difference(self.makes) if self.carries_input else ())}
 
 
@@ -92,6 +99,15 @@ def readers(roots: Roots) -> dict[Logical, list[Logical]]:
         for source in node.inputs:
             found[source].append(node)
     return found
+
+
+def wanted_columns(roots: Roots, by_roots: Collection[Column] = ()) -> dict[Logical, set[Column]]:
+    """For each node, the columns that its readers take."""
+    wanted = {node: set(by_roots if node in roots else ()) for node in walk(roots)}
+    for node in reversed(wanted):
+        for side, source in enumerate(node.inputs):
+            wanted[source] |= node.needs(wanted[node], side) & source.columns
+    return wanted
 
 
 def rewrite(roots: Roots, change: Callable[[Logical, Sequence[Logical]], Logical]) -> Roots:

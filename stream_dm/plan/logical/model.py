@@ -6,12 +6,43 @@ from typing import Self
 
 import pyarrow as pa
 
-from stream_dm.models.base import Algorithm, Feature, ModelInput
+from stream_dm.models.base import Algorithm, Feature, LabelFeed, ModelInput
 from stream_dm.operators.base import Operator
-from stream_dm.options import Options
-from stream_dm.plan.expressions import Column, Time
+from stream_dm.options import Options, format_duration
+from stream_dm.plan.expressions import Column, Time, digest
 from stream_dm.plan.logical.base import Logical, names_of
-from stream_dm.plan.lowering import Edge, Lowering
+from stream_dm.plan.lowering import Edge, Lowering, fields_for
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A LabelFeed before columns have names."""
+
+    keys: tuple[Column, ...]
+    feed_keys: tuple[Column, ...]
+    column: Column
+    within: int
+    default: object | None
+    time: Time | None
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [*self.feed_keys, self.column, *(self.time.columns if self.time else ())]
+
+    @property
+    def lineage(self) -> str:
+        return digest([column.lineage for column in (*self.keys, *self.reads)], self.within, self.default)
+
+    def named(self, names: Mapping[Column, str], schema: pa.Schema, feed_names: Mapping[Column, str]) -> LabelFeed:
+        return LabelFeed(
+            schema,
+            keys=tuple(names[key] for key in self.keys),
+            feed_keys=tuple(feed_names[key] for key in self.feed_keys),
+            column=feed_names[self.column],
+            within=self.within,
+            default=self.default,
+            time=self.time.named(feed_names) if self.time else None,
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -22,11 +53,17 @@ class Model(Logical):
     features: Mapping[str, Column]
     keys: tuple[Column, ...]
     label: Column | None
+    label_after: int | None
+    feed: Feed | None
     learn_where: Column | None
     time: Time | None
     added: tuple[Column, ...] = ()
     """The algorithm's columns, under the operator's names for them."""
     outputs: frozenset[str] | None = None
+    gives_all: bool = False
+    """Whether it computes even the outputs that no query reads."""
+
+    takes_labels = True
 
     @property
     def carries_input(self) -> bool:
@@ -39,17 +76,25 @@ class Model(Logical):
     @property
     def reads(self) -> Sequence[Column]:
         optional = (self.label, self.learn_where, self.time.column if self.time else None)
-        return [*self.features.values(), *self.keys, *filter(None, optional)]
+        return [*self.features.values(), *self.keys, *filter(None, optional), *(self.feed.keys if self.feed else ())]
+
+    def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
+        return set(self.feed.reads) if side and self.feed else super().needs(wanted)
 
     def pruned(self, wanted: Collection[Column]) -> Self:
-        return replace(self, outputs=frozenset(column.name for column in self.added if column in wanted))
+        outputs = frozenset(column.name for column in self.added if column in wanted)
+        return self if self.gives_all else replace(self, outputs=outputs)
 
     def describe(self) -> str:
         by = f" by {names_of(self.keys)}" if self.keys else ""
         label = f" label {self.label.name}" if self.label else ""
+        if self.label_after is not None:
+            label += f" after {format_duration(self.label_after)}"
+        if feed := self.feed:
+            label = f" label {feed.column.name} using {names_of(feed.keys)} within {format_duration(feed.within)}"
         return f"Model {self.statement} using {self.algorithm.name}({', '.join(self.features)}){by}{label}"
 
-    def operator(self, schema: pa.Schema, names: Mapping[Column, str]) -> Operator:
+    def operator(self, schema: pa.Schema, names: Mapping[Column, str], feed: LabelFeed | None) -> Operator:
         source = ModelInput(
             schema,
             features=tuple(Feature(name, names[column]) for name, column in self.features.items()),
@@ -58,12 +103,18 @@ class Model(Logical):
             learn_where=names[self.learn_where] if self.learn_where else None,
             time=self.time.named(names) if self.time else None,
             outputs=self.outputs,
+            label_after=self.label_after,
+            label_feed=feed,
         )
         return self.algorithm.build(self.parameters, source)
 
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         added = {column: column.name for column in self.added}
         edge = lowering.settled(self, edges[0], added.values())
-        node = lowering.add(self, self.operator(edge.schema, edge.names), [edge], "model", self.identity)
+        inputs, feed = [edge], None
+        if self.feed:
+            inputs.append(lowering.exactly(self, edges[1], fields_for(self.feed.reads)))
+            feed = self.feed.named(edge.names, inputs[1].schema, inputs[1].names)
+        node = lowering.add(self, self.operator(edge.schema, edge.names, feed), inputs, "model", self.identity)
         carried = edge.names if self.carries_input else {key: edge.names[key] for key in self.keys}
         return Edge(node, {**carried, **added})

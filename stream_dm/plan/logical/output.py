@@ -14,8 +14,9 @@ from stream_dm.plan.physical import Destination
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Write(Logical):
     fields: Mapping[str, Column]
-    url: str
-    sink: Sink
+    url: str = ""
+    sink: Sink | None = None
+    """None for a query that runs only to be explained."""
 
     needs_order = False
 
@@ -24,11 +25,12 @@ class Write(Logical):
         return list(self.fields.values())
 
     def describe(self) -> str:
-        return f"Write {self.statement} ({', '.join(self.fields)}) into {self.url}"
+        return f"Write {self.statement} ({', '.join(self.fields)}) into {self.url or 'nothing'}"
 
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         edge = lowering.exactly(self, edges[0], self.fields)
-        lowering.destinations.append(Destination(self.statement, self.url, edge.source, self.sink))
+        if self.sink:
+            lowering.destinations.append(Destination(self.statement, self.url, edge.source, self.sink))
         return edge
 
 

@@ -55,8 +55,13 @@ class Scan(Logical):
             compute = Project(given, {**{name: name for name in given.names}, **computed})
         names = {column: name for column, name in names.items() if column in wanted}
         fields = pa.schema(self.declared.field(column.name) for column in self.decoded)
+        options = self.stream.options
+        if self in lowering.label_feeds and options.idle is None:
+            # Labels are rare, and scoring must not wait for the next one.
+            options = options.model_copy(update={"idle": 0})
         stream = replace(
             self.stream,
+            options=options,
             decoder=Decoder(self.stream.name, fields, self.declared.names, self.format, self.stream.source.format),
             metadata=tuple(column.name for column in metadata),
             compute=compute,

@@ -12,9 +12,8 @@ def prune_columns(roots: Roots) -> Roots:
     pruned: dict[Logical, Logical | None] = {}
     for node in reversed(walk(roots)):
         kept = pruned[node] = node.pruned(wanted[node])
-        needed = kept.needs(wanted[node]) if kept else wanted[node]
-        for source in node.inputs:
-            wanted[source] |= needed & source.columns
+        for side, source in enumerate(node.inputs):
+            wanted[source] |= (kept.needs(wanted[node], side) if kept else wanted[node]) & source.columns
 
     def prune(node: Logical, inputs: Sequence[Logical]) -> Logical:
         kept = pruned[node]

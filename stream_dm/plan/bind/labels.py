@@ -1,0 +1,46 @@
+"""LABEL .. AFTER and LABEL .. FROM: labels that come later than their rows."""
+
+from sqlglot import exp
+
+from stream_dm.plan.bind.names import Names
+from stream_dm.plan.bind.relation import Context, Relation
+from stream_dm.plan.bind.types import cast, in_one_type
+from stream_dm.plan.expressions import Expression
+from stream_dm.plan.logical.model import Feed
+from stream_dm.sql.errors import SqlError
+from stream_dm.sql.statements import LabelSource
+
+
+def waiting_time(context: Context, relation: Relation, interval: exp.Expr) -> int:
+    if not relation.timed:
+        raise SqlError("These rows have no time, so none can wait for its label. Declare a WATERMARK.", interval)
+    return context.scalars.duration(interval)
+
+
+def bind_feed(
+    context: Context, relation: Relation, label: exp.Expr, source: LabelSource
+) -> tuple[list[Expression], Relation, Feed]:
+    """What the model's own rows are matched on, the stream of labels, and how the two are matched."""
+    scalars, labels = context.scalars, context.relation(source.stream).as_stream(source.stream)
+    within = waiting_time(context, relation, source.within)
+    if not labels.timed:
+        raise SqlError(
+            f"Nothing tells when each label came. Declare a WATERMARK on {source.stream.name}.", source.stream
+        )
+    sides = [Names(scalars, side.fields) for side in (relation, labels)]
+    pairs = [in_one_type(scalars, [side.resolve(exp.Column(this=key.copy())) for side in sides]) for key in source.keys]
+    keys, feed_keys = ([pair[side] for pair in pairs] for side in range(2))
+    value = scalars.expression(sides[1].resolve(label))
+    default = None
+    if source.default:
+        scalars.constant(source.default)
+        default = scalars.constant(cast(source.default, value.output.type))
+    feed = Feed(
+        keys=tuple(key.output for key in keys),
+        feed_keys=tuple(key.output for key in feed_keys),
+        column=value.output,
+        within=within,
+        default=default,
+        time=labels.time,
+    )
+    return keys, context.computed(labels, [*feed_keys, value]), feed
