@@ -41,13 +41,6 @@ _SETTINGS = {
 }
 _JVM = ("-XX:+UseParallelGC", "-XX:MaxRAMPercentage=40")
 
-# These speed up GROUP BY without a window, ranking and joins. Window functions buffer by themselves.
-MINI_BATCH = {
-    "table.exec.mini-batch.enabled": "true",
-    "table.exec.mini-batch.allow-latency": "1 s",
-    "table.exec.mini-batch.size": "20000",
-}
-
 
 @dataclass(frozen=True)
 class FlinkRun:
@@ -58,7 +51,7 @@ class FlinkRun:
 
 
 def run_flink(jobs: Sequence[Sequence[str]], parallelism: int, settings: Mapping[str, str] | None = None) -> FlinkRun:
-    """Runs jobs in order, so that earlier ones warm the JVM. A job is statements that end in an INSERT."""
+    """Runs jobs in order, so that earlier ones warm the JVM. A job is statements; the last starts it."""
     chosen = {**_SETTINGS, "parallelism.default": str(parallelism), **(settings or {})}
     texts = ["\n".join(f"{name}={value}" for name, value in chosen.items()), *map("\0".join, jobs)]
     classpath = _classpath()
@@ -71,6 +64,19 @@ def run_flink(jobs: Sequence[Sequence[str]], parallelism: int, settings: Mapping
         )
     timings = (map(float, line.split()) for line in output.splitlines()[-len(jobs) :])
     return FlinkRun(process, [Cost(wall, cpu, process.peak_bytes) for wall, cpu in timings])
+
+
+def setting(name: str, value: object) -> str:
+    """A statement that changes a setting for its job."""
+    return f"SET {name}={value}"
+
+
+def look_up_function(table: Path) -> list[str]:
+    """Statements that define `look_up(number)`: the text beside that number in a CSV file with a header."""
+    return [
+        setting("pipeline.global-job-parameters", f"file:{table}"),
+        f"CREATE TEMPORARY FUNCTION look_up AS '{_RUNNER.stem}$LookUp'",
+    ]
 
 
 def _classpath() -> str:
