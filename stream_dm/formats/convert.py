@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_dm.columns import Array, flags, values
-from stream_dm.formats import json_scan, numbers, text, times
+from stream_dm.formats import changes, json_scan, numbers, text, times
 from stream_dm.formats.options import FormatOptions
 from stream_dm.formats.tokens import (
+    BARE,
     CELL,
     DOUBLED,
     EMPTY,
@@ -91,7 +92,9 @@ class Converter:
             tokens, earlier = _rewritten(tokens, self._apply_format)
         elif tokens.kinds.max(initial=0) >= ESCAPED:
             tokens, earlier = _rewritten(tokens, None)
-        if is_time:
+        if types.is_date(kind) and self._options.envelope:
+            column, faults = self._days_or_dates(tokens, kind)
+        elif is_time:
             column, faults = self._instants(tokens, kind)
         elif types.is_floating(kind):
             column, faults = _doubles(tokens, kind, mark)
@@ -103,7 +106,16 @@ class Converter:
             column, faults = self._structs(tokens, kind, mark)
         else:
             column, faults = _exact(tokens, kind, mark)
+        if faults and self._options.envelope and (types.is_decimal(kind) or types.is_floating(kind)):
+            faults = {row: fault + changes.BASE64_HINT for row, fault in faults.items()}
         return column, faults | earlier
+
+    def _days_or_dates(self, tokens: Tokens, kind: pa.DataType) -> Converted:
+        """Debezium writes a date as the days since 1970."""
+        counted = tokens.kinds == BARE
+        days, faults = _exact(changes.only(counted, tokens), pa.int32(), numbers.LIKELY_POINT)
+        dates, others = self._instants(changes.only(~counted, tokens), kind)
+        return pc.coalesce(days.cast(kind), dates), faults | others
 
     def _apply_format(self, column: pa.Array) -> pa.Array:
         """Respells the values that match `timestamp_format` as ISO 8601."""
@@ -119,8 +131,13 @@ class Converter:
         rows, dates = len(tokens.kinds), pa.types.is_date(kind)
         micros, local, codes = np.empty(rows, np.int64), np.empty(rows, np.bool_), np.empty(rows, np.uint8)
         undeclared = times.NO_EPOCHS if self._options.timestamp_format else times.BY_SIZE
+        if self._options.envelope:
+            undeclared = times.BY_SIZE_FROM_MILLIS
         scale = times.UNIT_SCALES.get(self._options.timestamp_unit or "", undeclared)
         worst = times.to_instants(tokens, scale, dates, micros, local, codes)
+        if self._options.envelope:
+            # Debezium counts from 1970 only for the types that have no zone.
+            local |= tokens.kinds == BARE
         if dates:
             micros = (micros // DAY).astype(np.int32)
         elif self._options.timezone and local.any():

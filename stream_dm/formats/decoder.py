@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 from stream_dm.columns import TIMESTAMP, Array, empty_rows, present
 from stream_dm.connector import MAX_MESSAGE_BYTES
 from stream_dm.errors import StreamDmError, UsageError
-from stream_dm.formats import audit, csv_scan, json_scan
-from stream_dm.formats.convert import Converted, Converter, explain
+from stream_dm.formats import audit, changes, csv_scan, json_scan
+from stream_dm.formats.convert import Converted, Converter, explain, to_text
 from stream_dm.formats.encoder import as_text, json_values
 from stream_dm.formats.layout import Layout
 from stream_dm.formats.numbers import LIKELY_POINT
 from stream_dm.formats.options import FormatOptions
 from stream_dm.formats.text import strip_lines
-from stream_dm.formats.tokens import BARE, GOOD, NULL, STRING, Faults, Tokens, readable, tokens_of
+from stream_dm.formats.tokens import BARE, EMPTY, FAULT, GOOD, NULL, STRING, Faults, Tokens, readable, tokens_of
 
 __all__ = ["TOO_LARGE", "Decoded", "Decoder", "FormatOptions", "as_text", "payloads"]
 
@@ -26,6 +26,7 @@ log = logging.getLogger("stream_dm")
 
 TOO_LARGE = f"The message is larger than the limit of {MAX_MESSAGE_BYTES // 2**20} MiB."
 
+_NO_KEY = ": it is part of the PRIMARY KEY but has no value."
 _NO_ROWS = np.empty(0, np.int64)
 _NO_DETAILS = pa.nulls(0, pa.string())
 
@@ -43,10 +44,15 @@ class _Scan(NamedTuple):
     columns: list[Converted]
     codes: Array
     faults: Faults
+    deleted: Array
 
 
 class Decoder:
-    """Decodes `columns`, which are some of a stream's `declared` ones. Threads may share it."""
+    """Decodes `columns`, which are some of a stream's `declared` ones. Threads may share it.
+
+    With a `primary_key`, whose columns are among `columns`, the rows are a table's changes and end in the column
+    `_deleted`. Where that is true, all but the key is NULL.
+    """
 
     def __init__(
         self,
@@ -55,8 +61,12 @@ class Decoder:
         declared: Sequence[str],
         options: FormatOptions,
         default_format: str | None,
+        primary_key: Sequence[str] = (),
     ) -> None:
-        self.schema = pa.schema([(field.name, field.type) for field in columns])
+        self._columns = pa.schema([(field.name, field.type) for field in columns])
+        self.schema = self._columns.append(pa.field("_deleted", pa.bool_())) if primary_key else self._columns
+        self._key_at = [columns.names.index(name) for name in primary_key]
+        self._key_names = changes.key_names(primary_key)
         self._stream = stream_name
         self._required = [not field.nullable for field in columns]
         self._declared = declared
@@ -65,6 +75,8 @@ class Decoder:
         self._converter = Converter(options)
         self._names = json_scan.names_of(columns.names)
         self._reported: set[str] = set()
+        if options.envelope and self._format != "json":
+            raise UsageError(f"{stream_name} has envelope = 'debezium', which is read from JSON, not {self._format}.")
         if self._format == "text" and len(declared) > 1:
             raise UsageError(
                 f"Stream {stream_name} has format = 'text', which fills one column with each line. "
@@ -78,15 +90,17 @@ class Decoder:
                 )
 
     def decode(self, records: pa.RecordBatch) -> Decoded:
-        """NULL messages and blank lines are neither kept nor bad."""
+        """NULL messages and blank lines are neither kept nor bad, but for the tombstones of a table."""
         if not records.num_rows:
             return Decoded(empty_rows(self.schema), None, _NO_ROWS, _NO_DETAILS)
         names = records.schema.names
         scan = self._fields(records) if "_fields" in names else self._messages(records)
+        if self._key_at:
+            self._complete_keys(scan, records)
         faults: Faults = {}
-        for name, required, (column, wrong) in zip(self.schema.names, self._required, scan.columns, strict=True):
+        for name, required, (column, wrong) in zip(self._columns.names, self._required, scan.columns, strict=True):
             if required and column.null_count:
-                missing = np.flatnonzero(~present(column) & (scan.codes == GOOD)).tolist()
+                missing = np.flatnonzero(~present(column) & (scan.codes == GOOD) & ~scan.deleted).tolist()
                 wrong = dict.fromkeys(missing, ": it is declared NOT NULL but has no value.") | wrong
             if wrong:
                 faults = {
@@ -99,7 +113,8 @@ class Decoder:
                 zip(np.flatnonzero(present(problems)).tolist(), problems.drop_null().to_pylist(), strict=True)
             )
         if scan.columns:
-            rows = pa.RecordBatch.from_arrays([column for column, _ in scan.columns], schema=self.schema)
+            columns = [column for column, _ in scan.columns] + ([pa.array(scan.deleted)] if self._key_at else [])
+            rows = pa.RecordBatch.from_arrays(columns, schema=self.schema)
         else:
             rows = records.select([]).replace_schema_metadata()
         if not faults and not scan.codes.any():
@@ -115,19 +130,59 @@ class Decoder:
         """Raises StreamDmError if the first records show that a column is declared wrongly."""
         samples = [batch for batch in samples if batch.num_rows]
         if self._format != "text":
-            audit.check_names(self._stream, self.schema, self._declared, samples, self._format == "json")
+            keyed = any("_key" in batch.schema.names for batch in samples)
+            named = pa.schema(field for at, field in enumerate(self._columns) if not (keyed and at in self._key_at))
+            rows = [self._event_rows(batch) for batch in samples] if self._options.envelope else samples
+            audit.check_names(self._stream, named, self._declared, rows, self._format == "json")
         stamps = pa.schema([(field.name, pa.string()) for field in self.schema if field.type == TIMESTAMP])
         if stamps.names and samples and not (self._options.timestamp_unit or self._options.timestamp_format):
             spelled = Decoder(self._stream, stamps, self._declared, self._options, self._format)
             spelled._reported = self._reported
             audit.check_epochs(self._stream, pa.concat_batches([spelled.decode(batch).rows for batch in samples]))
 
+    def _event_rows(self, records: pa.RecordBatch) -> pa.RecordBatch:
+        events = changes.debezium_events(tokens_of(records.column("_value"), STRING), table=True)
+        return pa.record_batch({"_value": to_text(changes.only(~events.deleted, events.rows))[0]})
+
+    def _complete_keys(self, scan: _Scan, records: pa.RecordBatch) -> None:
+        """Turns tombstones into deletions, and takes what a row lacks of its primary key from the record's key."""
+        keyed = "_key" in records.schema.names and "_value" in records.schema.names
+        tombstones = np.zeros(records.num_rows, np.bool_)
+        if keyed and records.column("_value").null_count:
+            tombstones = ~present(records.column("_value")) & present(records.column("_key"))
+            scan.codes[tombstones], scan.deleted[tombstones] = GOOD, True
+        for part, at in enumerate(self._key_at):
+            column, wrong = scan.columns[at]
+            lacking = ~present(column) & (scan.codes == GOOD)
+            if keyed and lacking.any():
+                tokens = changes.key_fields(records.column("_key"), lacking, self._key_names)[part]
+                found, unreadable = self._converter.convert(tokens, column.type, LIKELY_POINT)
+                wrong = {row: f", in the record's key{text}" for row, text in unreadable.items()} | wrong
+                column = pc.if_else(pa.array(lacking), found, column)
+                lacking &= ~present(column)
+            if self._options.envelope:
+                # The event before the tombstone has already deleted the row.
+                scan.codes[lacking & tombstones] = EMPTY
+            scan.columns[at] = column, dict.fromkeys(np.flatnonzero(lacking).tolist(), _NO_KEY) | wrong
+
+    def _changes(self, messages: Tokens) -> tuple[list[Tokens], Array, Array]:
+        rows, deleted, codes = changes.debezium_events(messages, table=bool(self._key_at))
+        found, row_codes = json_scan.find_fields(rows, self._names)
+        codes[row_codes >= FAULT] = changes.NO_ROW
+        if deleted.any():
+            # A database may fill the rest of a deleted row with anything.
+            found = [cell if at in self._key_at else changes.only(~deleted, cell) for at, cell in enumerate(found)]
+        return found, codes, deleted
+
     def _messages(self, records: pa.RecordBatch) -> _Scan:
         messages = tokens_of(records.column("_value"), STRING)
         oversized = np.flatnonzero(messages.ends - messages.starts > MAX_MESSAGE_BYTES + 1).tolist()
         messages.kinds[oversized] = NULL
-        mark, reasons, noun = LIKELY_POINT, json_scan.REASONS, "message"
-        if self._format == "json":
+        mark, reasons, noun = LIKELY_POINT, changes.REASONS, "message"
+        deleted = np.zeros(records.num_rows, np.bool_)
+        if self._options.envelope:
+            found, codes, deleted = self._changes(messages)
+        elif self._format == "json":
             found, codes = json_scan.find_fields(messages, self._names)
         elif self._format == "text":
             found, codes = self._lines(messages)
@@ -138,7 +193,7 @@ class Decoder:
             for column, cell in enumerate(self._locate(names, records)):
                 if cell is not None:
                     targets[cell] = column
-            found, codes = csv_scan.find_cells(messages, layout, targets, len(self.schema))
+            found, codes = csv_scan.find_cells(messages, layout, targets, len(self._columns))
             expected = f"{len(names)} {'in the header' if layout.header else 'declared'}"
             reasons = {code: text.replace("{type}", expected) for code, text in csv_scan.REASONS.items()}
             mark, noun = layout.mark, "row"
@@ -146,16 +201,16 @@ class Decoder:
                 csv_scan.blank_repeats(messages, readable(layout.header_line.encode()), codes)
         mark = ord(self._options.decimal) if self._options.decimal else mark
         columns = [
-            self._converter.convert(tokens, kind, mark) for tokens, kind in zip(found, self.schema.types, strict=True)
+            self._converter.convert(tokens, kind, mark) for tokens, kind in zip(found, self._columns.types, strict=True)
         ]
         faults = {row: f"The {noun}{text[1:]}" for row, text in explain(messages, codes, reasons).items()}
-        return _Scan(columns, codes, faults | dict.fromkeys(oversized, TOO_LARGE))
+        return _Scan(columns, codes, faults | dict.fromkeys(oversized, TOO_LARGE), deleted)
 
     def _lines(self, messages: Tokens) -> tuple[list[Tokens], Array]:
         lines = Tokens(messages.data, messages.starts.copy(), messages.ends.copy(), messages.kinds)
         codes = np.empty(len(messages.kinds), np.uint8)
         strip_lines(lines, codes)
-        return [lines] * len(self.schema), codes
+        return [lines] * len(self._columns), codes
 
     def _fields(self, records: pa.RecordBatch) -> _Scan:
         fields = records.column("_fields")
@@ -163,9 +218,9 @@ class Decoder:
         places = self._locate(fields.type.names, records)
         columns = [
             (pa.nulls(len(fields), kind), {}) if place is None else self._retyped(children[place], kind)
-            for place, kind in zip(places, self.schema.types, strict=True)
+            for place, kind in zip(places, self._columns.types, strict=True)
         ]
-        return _Scan(columns, (~present(fields)).astype(np.uint8), {})
+        return _Scan(columns, (~present(fields)).astype(np.uint8), {}, np.zeros(len(fields), np.bool_))
 
     def _retyped(self, column: pa.Array, kind: pa.DataType) -> Converted:
         """A typed column as another type. Unless the cast is always exact, its values are spelled out and read."""
@@ -193,7 +248,7 @@ class Decoder:
     def _locate(self, names: Sequence[str], records: pa.RecordBatch) -> list[int | None]:
         """Where each column is among a file's, in any letter case."""
         places: list[int | None] = []
-        for wanted in self.schema.names:
+        for wanted in self._columns.names:
             found = [index for index, name in enumerate(names) if name.lower() == wanted.lower()]
             found = [index for index in found if names[index] == wanted] or found
             if len(found) > 1:

@@ -39,6 +39,7 @@ from stream_dm.formats.tokens import (
     peek,
     skip_mark,
     skip_spaces,
+    span,
     token_table,
     trimmed,
     word,
@@ -100,6 +101,20 @@ def find_items(lists: Tokens) -> tuple[Tokens, Array, Array]:
     _scan_lists(lists, Tokens(lists.data, starts, ends, kinds), offsets, codes)
     used = offsets[-1]
     return Tokens(lists.data, starts[:used], ends[:used], kinds[:used]), offsets, codes
+
+
+def are_strings(tokens: Tokens, rows: Array) -> Array:
+    """Which of these values, each of which begins with a quote, are one whole JSON string."""
+    verdicts = np.empty(len(rows), np.bool_)
+    _check_strings(tokens, rows, verdicts)
+    return verdicts
+
+
+@kernel
+def _check_strings(tokens: Tokens, rows: Array, verdicts: Array) -> None:
+    for index in range(len(rows)):
+        start, end = span(tokens, rows[index])
+        verdicts[index] = _rest_of_string(tokens.data, start + 1, end) == end
 
 
 @inline

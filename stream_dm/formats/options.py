@@ -36,6 +36,7 @@ class FormatOptions(Options):
     timestamp_format: str | None = Field(None, min_length=1)
     delimiter: Delimiter | None = None
     decimal: Literal[".", ","] | None = None
+    envelope: Annotated[Literal["debezium"], LOWER_CASE] | None = None
 
     @field_validator("timezone")
     @classmethod

@@ -32,6 +32,7 @@ from stream_dm.options import DAY, HOUR, MINUTE, SECOND
 UNIT_SCALES = {"s": 6, "ms": 3, "us": 0, "ns": -3}
 BY_SIZE = 99
 NO_EPOCHS = 98
+BY_SIZE_FROM_MILLIS = 97
 
 NOT_TIME, NO_SUCH_TIME, OUT_OF_RANGE, NOT_DATE, SKIPPED_TIME = range(FAULT, FAULT + 5)
 REASONS = {
@@ -134,10 +135,12 @@ def _epoch(data: Array, start: int, end: int, scale: int) -> tuple[int, int]:
             break
     if number.code != GOOD or scale == NO_EPOCHS:
         return NOT_TIME, 0
-    if scale == BY_SIZE:
+    if scale == BY_SIZE or scale == BY_SIZE_FROM_MILLIS:  # noqa: SIM109
         # From 1973 to 5138 the four units' counts do not overlap.
         size = scaled(data, number, 0)[2]
-        scale = 6 if size <= 11 else 3 if size <= 14 else 0 if size <= 17 else -3
+        # Debezium writes no time in seconds, but a plain integer column may hold those of this age.
+        in_seconds = size <= 11 if scale == BY_SIZE else size == 10 and not number.negative
+        scale = 6 if in_seconds else 3 if size <= 14 else 0 if size <= 17 else -3
     _, micros, digits, _ = scaled(data, number, scale)
     micros = -micros if number.negative else micros
     return GOOD if digits <= 18 and _EARLIEST <= micros < _LATEST else OUT_OF_RANGE, micros
