@@ -82,6 +82,12 @@ class Project(Operator):
         columns = [kept.rows[output] if isinstance(output, str) else next(results) for output in self._outputs]
         return kept.with_rows(pa.RecordBatch.from_arrays(columns, schema=self.schema))
 
+    def meets(self, batch: Batch, reject: Reject) -> Array:
+        """Which rows meet every condition."""
+        met = np.zeros(len(batch), np.bool_)
+        met[self._evaluate(batch, reject)[0]] = True
+        return met
+
     def _evaluate(self, batch: Batch, reject: Reject) -> tuple[Array, list[pa.Array]]:
         """The numbers of the rows that go on, and the value of each formula in them."""
         self._query = self._query or BatchQuery(self._sql(), self._sent)

@@ -9,6 +9,7 @@ from stream_dm.plan.inspections import inspection
 from stream_dm.plan.logical.base import Roots
 from stream_dm.plan.lowering import Lowering
 from stream_dm.plan.physical import Node, Overrides, Plan, Stream
+from stream_dm.plan.prompt_joins import prompt_joins
 from stream_dm.plan.rules import RULES
 from stream_dm.sql.errors import SqlError
 from stream_dm.sql.parser import parse_statements
@@ -63,6 +64,7 @@ def compile_both(
 
 
 def _lowered(roots: Roots, optimize: bool) -> tuple[Roots, Plan, Mapping[str, Node | Stream]]:
+    roots = prompt_joins(roots)
     for rule in RULES if optimize else ():
         roots = rule(roots)
     lowering = Lowering(roots)

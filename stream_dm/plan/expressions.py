@@ -89,6 +89,9 @@ class Time:
     def columns(self) -> tuple[Column, ...]:
         return (self.column,) if self.column else ()
 
+    def delayed(self, by: int) -> "Time":
+        return Time(self.column, self.lag + by)
+
     def named(self, names: Mapping[Column, str]) -> TimeColumn:
         return TimeColumn(names[self.column] if self.column else None, self.lag)
 

@@ -43,10 +43,6 @@ def unique_names(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[C
     return names
 
 
-def fields_for(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[str, Column]:
-    return {name: column for column, name in unique_names(columns, taken).items()}
-
-
 def schema_of(names: Mapping[Column, str]) -> pa.Schema:
     return pa.schema((name, column.type) for column, name in names.items())
 
@@ -82,11 +78,13 @@ class Lowering:
         kind: str,
         identity: str | None = None,
         parts: Sequence[str] = (),
+        variant: str = "",
     ) -> Node:
-        if identity:
+        if computes := identity:
             # Two nodes that compute the same but were not merged each keep their own state.
+            identity = f"{computes}-{variant}" if variant else computes
             while identity in self._identities:
-                identity = digest(identity, node.statement.lower())
+                identity = f"{computes}-{digest(identity, node.statement.lower())}"
             self._identities.add(identity)
         inputs = tuple(edge.source for edge in edges)
         self._nodes.append(Node(operator, inputs, node.statement, kind, identity, tuple(parts), node.describe()))
@@ -105,6 +103,9 @@ class Lowering:
         longest = max((len(expression.parts) for expression in edge.pending.values()), default=0)
         full = longest > _MOST_FUSED_PARTS or len(edge.conditions) >= _MOST_FUSED_CONDITIONS
         return self.settled(node, edge) if full else edge
+
+    def named(self, node: Logical, edge: Edge, names: Mapping[Column, str]) -> Edge:
+        return self.exactly(node, edge, {name: column for column, name in names.items()})
 
     def exactly(self, node: Logical, edge: Edge, fields: Mapping[str, Column]) -> Edge:
         """The rows with these columns, so named, and no others."""
@@ -125,7 +126,7 @@ class Lowering:
         clash = any(name.lower() in reserved for name in edge.schema.names)
         if not clash and not edge.conditions and all(column in edge.names for column in columns):
             return Edge(edge.source, edge.names)
-        return self.exactly(node, edge, fields_for(columns, reserved))
+        return self.named(node, edge, unique_names(columns, reserved))
 
 
 def _label_feeds(roots: Roots, nodes: Sequence[Logical]) -> set[Logical]:

@@ -73,7 +73,11 @@ class PieceParser(QueryParser):
             self.expected("SELECT", did_you_mean(self._curr.text, ["SELECT"]))
         if self._match(TokenType.UNPIVOT):
             return self._parse_simplified_pivot(is_unpivot=True)
-        return self._parse_select(table=self._curr.token_type == TokenType.L_PAREN) or self.expected("SELECT")
+        if self._curr.token_type != TokenType.L_PAREN:
+            return self._parse_select() or self.expected("SELECT")
+        query = self._parse_set_operations(self._parse_select(table=True)) or self.expected("SELECT")
+        arranged: exp.Expr = self._parse_query_modifiers(query)
+        return arranged
 
     def _scalar(self) -> exp.Expr:
         return self._parse_assignment() or self.expected("an expression")

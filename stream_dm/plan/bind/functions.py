@@ -13,7 +13,7 @@ from stream_dm.sql.errors import SqlError
 
 A_WINDOW = "FROM TUMBLE(stream, ts, INTERVAL '1' MINUTE) .. GROUP BY window_start"
 # Functions that the binder turns into something else.
-FRAME_FUNCTIONS = ("lag", "row_number")
+FRAME_FUNCTIONS = ("lag", "row_number", "rank", "dense_rank")
 _HAVERSINE = (
     "pow(sin(radians(lat2 - lat1) / 2), 2)"
     " + cos(radians(lat1)) * cos(radians(lat2)) * pow(sin(radians(lon2 - lon1) / 2), 2)"
@@ -109,7 +109,9 @@ def _check_function(call: exp.Anonymous) -> None:
     if name == "lead":
         raise SqlError("lead() needs rows that have not come yet. Use lag() on the later row.", call)
     if kind == "window":
-        raise SqlError(f"{name}() is not supported. In OVER, use an aggregate, lag() or row_number().", call)
+        raise SqlError(
+            f"{name}() is not supported. In OVER, use an aggregate, lag(), row_number(), rank() or dense_rank().", call
+        )
     if kind == "aggregate":
         raise SqlError(f"The aggregate {name}() is not supported. There are: {', '.join(sorted(AGGREGATES))}.", call)
     if kind is None:

@@ -98,7 +98,7 @@ def group(
     query: exp.Expr,
 ) -> Relation:
     """Groups the rows, and changes `trees` so that they use the keys and aggregates of the result."""
-    scalars = context.scalars
+    scalars, relation = context.scalars, relation.as_stream(query)
     keys = list(dict.fromkeys(scalars.expression(tree) for tree in key_trees))
     window = _window(context, relation, [key.output for key in keys], query)
     shape = window.shape

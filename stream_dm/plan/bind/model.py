@@ -7,7 +7,7 @@ from stream_dm.models.patterns.parameters import Mining
 from stream_dm.models.registry import ALGORITHMS
 from stream_dm.plan.bind.labels import bind_feed, waiting_time
 from stream_dm.plan.bind.names import Names, require_distinct_names
-from stream_dm.plan.bind.query import bind_source
+from stream_dm.plan.bind.query import bind_statement
 from stream_dm.plan.bind.relation import Context, Field, Relation
 from stream_dm.plan.bind.settings import Given
 from stream_dm.plan.expressions import Column, Expression, Time, digest
@@ -20,7 +20,7 @@ from stream_dm.sql.statements import CreateModel
 
 def bind_model(context: Context, statement: CreateModel, overrides: Overrides, all_outputs: bool) -> Relation:
     scalars, name = context.scalars, statement.name.name
-    relation = bind_source(context, statement.input).as_stream(statement.input)
+    relation = bind_statement(context, statement.input).as_stream(statement.input)
     algorithm = ALGORITHMS.get(statement.algorithm.name.lower())
     if algorithm is None:
         hint = did_you_mean(statement.algorithm.name, ALGORITHMS) or f" There are: {', '.join(ALGORITHMS)}."

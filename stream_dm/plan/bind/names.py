@@ -93,7 +93,7 @@ class Names:
         return found[0]
 
     def _matches(self, name: str, table: str = "") -> list[Field]:
-        return [field for field in self._by_name.get(name.lower(), ()) if table.lower() in ("", field.table)]
+        return [field for field in self._by_name.get(name.lower(), ()) if field.is_in(table)]
 
     def _meaning(self, node: exp.Expr, path: Sequence[exp.Expr], aliases_first: Collection[str]) -> exp.Expr:
         first = path[0].name.lower()
@@ -143,7 +143,9 @@ class Names:
         star, table = (node.this, node.table) if isinstance(node, exp.Column) else (node, "")
         if set(arguments_given(star)) - {"except_", "replace", "rename"}:
             raise SqlError("* takes only EXCLUDE, REPLACE and RENAME.", node)
-        fields = [field for field in self._fields if not field.hidden and table.lower() in ("", field.table)]
+        fields = [field for field in self._fields if not field.hidden and field.is_in(table)]
+        if isinstance(node, exp.Column) and (node.db or not fields) and self._names_column(node.parts[:-1]):
+            return self._members(node)
         if table and not fields:
             raise SqlError(
                 f"There is no input named {table}.{did_you_mean(table, (f.table for f in self._fields))}", node
@@ -151,7 +153,11 @@ class Names:
         changes = [*(star.args.get("replace") or ()), *(star.args.get("rename") or ())]
         if unnamed := next((change for change in changes if not isinstance(change, exp.Alias)), None):
             raise SqlError("Expected .. AS name here.", unnamed)
-        excluded = [self.field(name, name.text("table") or table) for name in star.args.get("except_") or ()]
+        excluded = [
+            field
+            for name in star.args.get("except_") or ()
+            for field in self._matches(name.name, name.text("table") or table) or [self.field(name, table)]
+        ]
         replaced = {self.field(a.args["alias"], table): a.this for a in star.args.get("replace") or ()}
         renamed = {self.field(a.this, table): a.alias for a in star.args.get("rename") or ()}
         return [
@@ -163,6 +169,24 @@ class Names:
             )
             for field in fields
             if field not in excluded
+        ]
+
+    def _names_column(self, path: Sequence[exp.Expr]) -> bool:
+        return bool(self._matches(path[0].name) or (path[1:] and self._matches(path[1].name, path[0].name)))
+
+    def _members(self, node: exp.Column) -> list[Item]:
+        """struct.*"""
+        struct = self._meaning(node, node.parts[:-1], ())
+        kind = self._scalars.expression(struct).output.type
+        if not pa.types.is_struct(kind):
+            raise SqlError(f".* takes an input or a STRUCT, and this is {type_name(kind)}.", node)
+        if set(arguments_given(node.this)) - {"except_"}:
+            raise SqlError("The * of a STRUCT takes only EXCLUDE.", node)
+        excluded = {name.name.lower() for name in node.this.args.get("except_") or () if _member_type(kind, name)}
+        return [
+            Item(name, exp.Paren(this=exp.Dot(this=struct.copy(), expression=exp.to_identifier(name))))
+            for name in kind.names
+            if name.lower() not in excluded
         ]
 
     def _spelled_out(self, window: exp.Window) -> exp.Window:

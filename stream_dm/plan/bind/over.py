@@ -7,6 +7,7 @@ from sqlglot import exp
 
 from stream_dm.plan.bind.calls import BoundCall, bind_call, called, require_bounded_memory, require_stream_order
 from stream_dm.plan.bind.functions import function_name
+from stream_dm.plan.bind.ranks import is_ranking, ranked
 from stream_dm.plan.bind.relation import Context, Relation
 from stream_dm.plan.expressions import Expression, digest
 from stream_dm.plan.logical.frame import Extent, Frame
@@ -31,8 +32,12 @@ def frames(context: Context, relation: Relation, trees: Sequence[exp.Paren]) -> 
         w for tree in trees for w in tree.find_all(exp.Window) if len(list(w.find_all(exp.Window))) == 1
     ]:
         drafts: dict[str, _Draft] = {}
+        ranks = []
         for window in innermost:
-            window.replace(_result(context, relation, window, drafts))
+            if is_ranking(context, relation.as_stream(window), window):
+                ranks.append(window)
+            else:
+                window.replace(_result(context, relation, window, drafts))
         known = relation.node.columns
         needed = [[call for call in draft.calls if call.output not in known] for draft in drafts.values()]
         inputs = [key for draft in drafts.values() for key in draft.keys]
@@ -49,18 +54,15 @@ def frames(context: Context, relation: Relation, trees: Sequence[exp.Paren]) -> 
                     offset=draft.offset,
                 )
                 relation = replace(relation, node=node)
+        relation = ranked(context, relation, ranks)
     return relation
 
 
 def _result(context: Context, relation: Relation, window: exp.Window, drafts: dict[str, _Draft]) -> exp.Expr:
     scalars = context.scalars
     keys = list(dict.fromkeys(scalars.expression(key) for key in window.args.get("partition_by") or ()))
-    function = called(window.this)
-    name = function_name(function)
+    name = function_name(called(window.this))
     if order := window.args.get("order"):
-        ranks = name == "row_number" and any(key.output in relation.times for key in keys)
-        if ranks:
-            raise SqlError("Ranking the rows of a window (top-N) is not supported.", order)
         require_stream_order(scalars, relation, order, _BY_TIME)
 
     def aggregate(node: exp.Expr, extent: Extent) -> exp.Expr:
@@ -75,8 +77,6 @@ def _result(context: Context, relation: Relation, window: exp.Window, drafts: di
         return call
 
     if name == "row_number":
-        if function.expressions or function is not window.this:
-            raise SqlError("Write row_number() OVER (..).", function)
         return aggregate(call_of("count"), Extent("rows", None))
     if name == "lag":
         value, back, default = _lag_arguments(context, window.this)

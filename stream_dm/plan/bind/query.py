@@ -7,23 +7,36 @@ from sqlglot import exp
 
 from stream_dm.plan.bind.functions import is_constant
 from stream_dm.plan.bind.grouping import aggregates_in, filtered_early, group, grouped_select, with_bounds
+from stream_dm.plan.bind.joins import bind_from
 from stream_dm.plan.bind.names import Item, Names, require_distinct_names
+from stream_dm.plan.bind.order import arranged, order_by, selected
 from stream_dm.plan.bind.over import frames
 from stream_dm.plan.bind.relation import Context, Field, Relation, conjuncts
-from stream_dm.plan.bind.reshape import unnest_in_from, unnest_in_select, unpivot
+from stream_dm.plan.bind.reshape import unnest_in_select, unpivot
+from stream_dm.plan.bind.sets import combined
 from stream_dm.plan.bind.windows import windowed
+from stream_dm.plan.logical.base import narrowed
 from stream_dm.sql.dialect import arguments_given
 from stream_dm.sql.errors import SqlError
 
 _CLAUSES = ("with_", "expressions", "distinct", "from_", "joins", "where", "group", "having", "windows", "qualify")
+_ARRANGING = ("order", "limit", "offset")
 _REFUSALS = {
-    "order": "ORDER BY is not supported. Rows come out in the order of time.",
-    "limit": "LIMIT is not supported. To keep the first rows, use QUALIFY row_number() OVER () <= 10.",
+    "version": "A plain JOIN to a table gives its newest row, and ASOF JOIN to a stream the one that held at the time.",
+    "joins": "Joins in brackets are not supported. Write them in a row, or as a subquery.",
 }
 
 
 def bind_statement(context: Context, query: exp.Expr) -> Relation:
-    return bind_query(context, query)
+    """Nodes that hold rows then hold just what this statement can show, whoever reads it."""
+    relation = bind_query(context, query)
+    table = [*relation.table.primary_key, relation.table.deleted] if relation.table else []
+    (node,) = narrowed(
+        (relation.node,),
+        lambda node, wanted: node.holding(wanted) if node.statement == context.statement else node,
+        [*relation.columns.values(), *relation.times, *table],
+    )
+    return replace(relation, node=node, fields=tuple(f for f in relation.fields if f.column in node.columns))
 
 
 def bind_query(context: Context, query: exp.Expr) -> Relation:
@@ -35,26 +48,27 @@ def bind_query(context: Context, query: exp.Expr) -> Relation:
             context = replace(context, relations={**context.relations, table.alias.lower(): (table.alias, relation)})
     if isinstance(query, exp.Select):
         return _select(context, query)
-    if isinstance(query, exp.Subquery):
+    if isinstance(query, exp.Subquery | exp.Table):
         return bind_source(context, query)
     if isinstance(query, exp.Pivot):
         _allow(query, "with_", "this", "expressions", "unpivot", "into", "using", "group")
         return unpivot(context, bind_source(context, query.this), query)
     if isinstance(query, exp.SetOperation):
-        raise SqlError(f"{query.key.upper()} is not supported.", query.expression)
+        _allow(query, "with_", "this", "expression", "distinct", "by_name", *_ARRANGING)
+        return _arranged(context, combined(context, query, lambda term: bind_query(context, term)), query)
     raise SqlError("Expected SELECT here.", query)
 
 
 def bind_source(context: Context, source: exp.Expr, grouping: bool = False) -> Relation:
     """What FROM names. With `grouping`, the bounds of a window are left for the caller to compute."""
-    if isinstance(source, exp.Select):
+    if isinstance(source, exp.Select | exp.SetOperation):
         return bind_query(context, source)
     if not isinstance(source, exp.Subquery | exp.Table):
         raise SqlError("Expected a stream, a view, a model, a window or a subquery here.", source)
-    _allow(source, "this", "alias", "pivots", "with_")
+    _allow(source, "this", "alias", "pivots", "with_", *_ARRANGING * isinstance(source, exp.Subquery))
     if isinstance(source, exp.Subquery):
-        inner = source.this
-        relation = bind_source(context, inner) if isinstance(inner, exp.Table) else bind_query(context, inner)
+        relation = bind_query(context, source.this)
+        relation = _arranged(context, relation, source)
     elif isinstance(source.this, exp.Identifier):
         relation = context.relation(source.this)
     else:
@@ -66,50 +80,45 @@ def bind_source(context: Context, source: exp.Expr, grouping: bool = False) -> R
 
 
 def _select(context: Context, query: exp.Select) -> Relation:
-    _allow(query, *_CLAUSES)
-    relation = _from(context, query)
+    _allow(query, *_CLAUSES, *_ARRANGING)
+    relation, unmet = bind_from(context, query, lambda source: bind_source(context, source, grouping=True))
     names = Names(context.scalars, relation.fields, query.args.get("windows") or ())
     items = names.items(query.expressions)
     if not items:
         raise SqlError("This SELECT has no columns.", query)
     require_distinct_names(items)
     keys = _group_keys(context, query, names, items)
-    where = conjuncts(_clause(query, "where", names))
-    outputs = [item.tree for item in items]
+    written = conjuncts(query.args["where"].this if query.args.get("where") else None)
+    # Those that a join took are resolved again, since a later input can make a name ambiguous.
+    resolved = [names.resolve(condition) for condition in written]
+    where = [condition for number in unmet for condition in conjuncts(resolved[number])]
+    distinct = query.args.get("distinct")
+    distinct_on = distinct.args.get("on") if distinct else None
+    first_by = [selected(key, names, items) for key in distinct_on.expressions] if distinct_on else []
+    order = order_by(query, names, items)
+    outputs = [*(item.tree for item in items), *(key.this for key in order), *first_by]
     grouped_names = {key.unnest().meta.get("name", "").lower() for key in keys}
     having = _clause(query, "having", names, {item.name.lower() for item in items} - grouped_names)
     qualify = _clause(query, "qualify", names)
     later = [*outputs, *filter(None, (having, qualify))]
     if query.args.get("group") or having or aggregates_in(later):
         relation = context.filtered(grouped_select(context, relation, where, keys, later, query), conjuncts(having))
-    elif "emit" in query.meta and not query.args.get("distinct"):
+    elif "emit" in query.meta and (not distinct or distinct_on):
         raise SqlError("EMIT EVERY is for a query with GROUP BY or an aggregate.", query.meta["emit"])
     else:
         relation, late = filtered_early(context, relation, where)
         relation = context.filtered(with_bounds(context, relation), late)
     relation = context.filtered(frames(context, relation, later), conjuncts(qualify))
     relation = unnest_in_select(context, relation, outputs)
-    if query.args.get("distinct"):
-        relation = group(context, relation, [tree.copy() for tree in outputs], outputs, query)
-    return _projected(context, relation, items)
+    if distinct and not distinct_on:
+        relation = group(context, relation, [item.tree.copy() for item in items], outputs, query)
+    return arranged(context, _projected(context, relation, items), query, order, first_by)
 
 
-def _from(context: Context, query: exp.Select) -> Relation:
-    if not query.args.get("from_"):
-        raise SqlError("A query needs FROM and a stream, view or model.", query)
-    relation = bind_source(context, query.args["from_"].this, grouping=True)
-    for join in query.args.get("joins") or ():
-        source = join.this.this if isinstance(join.this, exp.Lateral) else join.this
-        if (
-            not isinstance(source, exp.Unnest)
-            or set(arguments_given(join)) - {"this", "kind"}
-            or join.kind not in ("", "CROSS")
-        ):
-            raise SqlError("Joins are not supported, other than CROSS JOIN unnest(list).", join)
-        if source is not join.this and not source.alias:
-            source.set("alias", join.this.args.get("alias"))
-        relation = unnest_in_from(context, relation, source)
-    return relation
+def _arranged(context: Context, relation: Relation, query: exp.Expr) -> Relation:
+    """ORDER BY and LIMIT after a set operation or a query in brackets."""
+    items = [Item(name, exp.paren(context.scalars.reference(c, query))) for name, c in relation.columns.items()]
+    return arranged(context, relation, query, order_by(query, Names(context.scalars, relation.fields), items))
 
 
 def _clause(query: exp.Select, name: str, names: Names, aliases_first: set[str] | None = None) -> exp.Paren | None:
@@ -142,7 +151,9 @@ def _projected(context: Context, relation: Relation, items: Sequence[Item]) -> R
     expressions = [context.scalars.expression(item.tree, item.name) for item in items]
     fields = [Field(item.name, e.output) for item, e in zip(items, expressions, strict=True)]
     taken = {item.name.lower() for item in items}
-    fields += [field for field in relation.fields if field.hidden and field.name.lower() not in taken]
+    fields += [
+        field for field in relation.fields if field.hidden and field.is_in("") and field.name.lower() not in taken
+    ]
     return replace(context.computed(relation, expressions), fields=tuple(fields)).called("")
 
 

@@ -1,7 +1,7 @@
 """What a stream, view or query looks like to the SQL that reads it."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from sqlglot import exp
 
@@ -22,6 +22,12 @@ class Field:
     """The lower-case name that may qualify it."""
     hidden: bool = False
     """Whether * leaves it out."""
+    qualified: bool = False
+    """Whether it can be named only with its table, as the right side's column of USING."""
+
+    def is_in(self, table: str) -> bool:
+        """Whether that name, or none, may qualify it."""
+        return self.table == table.lower() if table else not self.qualified
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,15 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Near:
+    """By how much a column is after one of the rows' times, as a join made sure."""
+
+    time: Column
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
 class Relation:
     node: Logical
     fields: tuple[Field, ...]
@@ -57,6 +72,7 @@ class Relation:
     window: Windowing | None = None
     """Only between FROM and GROUP BY. Its bounds are among the fields, but the node does not have them yet."""
     table: Table | None = None
+    near: Mapping[Column, Near] = field(default_factory=dict)
 
     @property
     def visible(self) -> list[Field]:
@@ -73,6 +89,19 @@ class Relation:
     @property
     def time(self) -> Time | None:
         return next(iter(self.times.values()), ARRIVAL if self.timed else None)
+
+    def follows_time(self, column: Column) -> bool:
+        return column in self.times or (column in self.near and self.near[column].time in self.times)
+
+    def distance(self, column: Column, time: Column) -> tuple[int, int]:
+        """The least and the most by which a column that follows time is after one of `times`."""
+        near = Near(column, 0, 0) if column in self.times else self.near[column]
+        shift = self.times[time].lag - self.times[near.time].lag
+        return near.least + shift, near.most + shift
+
+    def comes_together(self, keys: Iterable[Column]) -> bool:
+        """Whether the rows that agree in these columns come at one time."""
+        return any(key in self.times and self.times[key].column for key in keys)
 
     def as_stream(self, at: exp.Expr) -> "Relation":
         if self.table:
@@ -128,12 +157,23 @@ class Context:
             return relation
         return replace(relation, node=Compute(inputs=(relation.node,), statement=self.statement, expressions=new))
 
-    def filtered(self, relation: Relation, trees: Iterable[exp.Expr]) -> Relation:
+    def filtered(self, relation: Relation, trees: Sequence[exp.Expr]) -> Relation:
         conditions = tuple(self.scalars.condition(tree) for tree in trees)
         if not conditions:
             return relation
+        if relation.table:
+            return self._deleting_the_rest(relation, relation.table, trees)
         node = Filter(inputs=(relation.node,), statement=self.statement, conditions=conditions)
         return replace(relation, node=node, rows=relation.rows | {c.output.lineage for c in conditions})
+
+    def _deleting_the_rest(self, relation: Relation, table: Table, trees: Sequence[exp.Expr]) -> Relation:
+        """A change that fails a condition cannot be dropped, as it replaces a row that may have met it."""
+        failures = (exp.not_(exp.Is(this=exp.paren(tree), expression=exp.true())) for tree in trees)
+        gone = [self.scalars.reference(table.deleted, trees[0]), *failures]
+        case = exp.Case(ifs=[exp.If(this=test, true=exp.true()) for test in gone], default=exp.false())
+        deleted = self.scalars.expression(case, table.deleted.name)
+        rows, table = relation.rows | {deleted.output.lineage}, replace(table, deleted=deleted.output)
+        return replace(self.computed(relation, [deleted]), rows=rows, table=table)
 
 
 def conjuncts(tree: exp.Expr | None) -> list[exp.Expr]:

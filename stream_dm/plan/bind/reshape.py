@@ -95,7 +95,7 @@ def _only_argument(call: exp.Expr) -> exp.Expr:
 
 
 def _unnested(context: Context, relation: Relation, tree: exp.Expr) -> tuple[Relation, Column]:
-    expression = context.scalars.expression(tree)
+    relation, expression = relation.as_stream(tree), context.scalars.expression(tree)
     items = expression.output
     if not pa.types.is_list(items.type):
         raise SqlError(f"unnest() takes a list, and this is {type_name(items.type)}.", tree)

@@ -56,6 +56,11 @@ class Scalars:
         reference.meta.update(start=offset_of(at), name=name or column.name)
         return reference
 
+    def value(self, column: Column, at: exp.Expr) -> exp.Expr:
+        """A reference, or NULL for the column that a bare NULL makes, since that goes with any type."""
+        null = exp.Null()
+        return null if column.lineage == self.lineages(null)[id(null)] else self.reference(column, at)
+
     def copy(self, tree: exp.Expr, at: exp.Expr) -> exp.Expr:
         """A tree to put in the place of its alias. Aliases that use each other twice double at every turn."""
         self._expanded += sum(1 for _ in tree.walk())

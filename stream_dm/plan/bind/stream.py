@@ -9,9 +9,10 @@ from stream_dm.columns import TIMESTAMP
 from stream_dm.connector import scheme_of
 from stream_dm.formats.decoder import Decoder, FormatOptions
 from stream_dm.plan.bind.names import Names
-from stream_dm.plan.bind.relation import Context, Field, Relation
+from stream_dm.plan.bind.relation import Context, Field, Relation, Table
 from stream_dm.plan.bind.settings import Given, endpoint
 from stream_dm.plan.expressions import ARRIVAL, Column, Expression, Time, digest, type_name
+from stream_dm.plan.logical.join import DELETED
 from stream_dm.plan.logical.scan import Scan
 from stream_dm.plan.physical import METADATA, Overrides, Stream, TimeOptions
 from stream_dm.sql.errors import SqlError, blame
@@ -32,6 +33,8 @@ def bind_stream(context: Context, statement: CreateStream, overrides: Overrides,
     expressions = {key: Expression.of(column) for key, column in decoded.items()}
     expressions |= {item.name: scalars.expression(item.tree, item.name) for item in items}
     time, delay = _watermark(context, statement, names, metadata["_late"])
+    table = _table(statement, Names(scalars, [Field(key, column) for key, column in decoded.items()]))
+    key = tuple(column.name for column in table.primary_key) if table else ()
 
     place = endpoint(scalars.environment, statement.url, overrides.sources.get(name.lower()), reading=True)
     if not place.connector.source:
@@ -41,9 +44,11 @@ def bind_stream(context: Context, statement: CreateStream, overrides: Overrides,
     with given.blame(place.at):
         source = place.connector.source(place.url, options)
     with blame(statement.name):
-        decoder = Decoder(name, declared, declared.names, format_options, source.format)
+        decoder = Decoder(name, declared, declared.names, format_options, source.format, *[key] * bool(key))
     identity = _identity(place.url)
-    stream = Stream(name, place.shown, identity, source, decoder, (), None, declared, None, delay, time_options, None)
+    stream = Stream(
+        name, place.shown, identity, source, decoder, (), None, declared, None, delay, time_options, None, key
+    )
     scan = Scan(
         inputs=(),
         statement=name,
@@ -53,10 +58,13 @@ def bind_stream(context: Context, statement: CreateStream, overrides: Overrides,
         decoded=tuple(decoded.values()),
         metadata=metadata,
         time=time,
+        deleted=table.deleted if table else None,
     )
     fields = (*(Field(c.name.name, expressions[c.name.name].output) for c in statement.columns), *hidden)
-    times = {time.output: Time(time.output)} if time else {metadata["_timestamp"]: ARRIVAL} if source.live else {}
     rows = frozenset([digest("stream", name.lower(), time and time.output.lineage)])
+    if table:
+        return context.computed(Relation(scan, fields, rows, {}, False, False, table=table), expressions.values())
+    times = {time.output: Time(time.output)} if time else {metadata["_timestamp"]: ARRIVAL} if source.live else {}
     # Standard input is live, but a pipe ends.
     endless = source.live and place.url != "-" and not until_end
     return context.computed(Relation(scan, fields, rows, times, endless, bool(times)), expressions.values())
@@ -74,6 +82,19 @@ def _check_names(statement: CreateStream) -> None:
         if name in seen:
             raise SqlError(f"Two columns are named {column.name.name}.", column.name)
         seen.add(name)
+
+
+def _table(statement: CreateStream, stored: Names) -> Table | None:
+    if not statement.primary_key:
+        return None
+    for column in statement.columns:
+        name = column.name.name.lower()
+        if name == DELETED:
+            raise SqlError(f"A table cannot have a column named {DELETED}.", column.name)
+        if isinstance(column, ComputedColumn) and any(key.name.lower() == name for key in statement.primary_key):
+            raise SqlError("A PRIMARY KEY cannot be computed. Join on the computed column all the same.", column.name)
+    keys = tuple(dict.fromkeys(stored.field(key).column for key in statement.primary_key))
+    return Table(keys, _source_column(statement.name.name, pa.field(DELETED, pa.bool_())))
 
 
 def _source_column(stream: str, field: pa.Field) -> Column:

@@ -34,6 +34,7 @@ def windowed(context: Context, call: exp.Expr, read: Callable[[exp.Expr], Relati
     arguments = _arguments(name, call)
     source = arguments["stream"]
     relation = read(exp.Table(this=source.this.copy()) if isinstance(source, exp.Column) else source)
+    relation = relation.as_stream(source)
     shape = _shape(context, relation, name, arguments)
     kind = pa.int64() if shape.kind == "rows" else TIMESTAMP
     bounds = {bound: Column(digest(bound, relation.lineage, shape.lineage), kind, bound) for bound in BOUNDS}

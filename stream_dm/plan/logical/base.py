@@ -43,7 +43,7 @@ class Logical(ABC):
     @property
     @abstractmethod
     def reads(self) -> Sequence[Column]:
-        """The columns of the first input that it uses itself."""
+        """The input columns that it uses itself."""
 
     @property
     def timed_inputs(self) -> Sequence["Logical"]:
@@ -62,6 +62,10 @@ class Logical(ABC):
         """Without the work that `wanted` does not need; None when the input alone will do."""
         return self
 
+    def holding(self, wanted: Collection[Column]) -> Self:
+        """With state that holds no columns but those that `wanted` needs. Unlike `pruned`, it changes identity."""
+        return self
+
     @abstractmethod
     def describe(self) -> str: ...
 
@@ -74,6 +78,24 @@ class Logical(ABC):
     def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
         """The columns that it takes from an input, in order to give the `wanted` ones."""
         return {*self.reads, *(set(wanted).difference(self.makes) if self.carries_input else ())}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Holding(Logical):
+    """A node whose state is whole rows. Its own statement settles their columns, so that no reader changes them."""
+
+    held: frozenset[Column] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.held is not None:
+            object.__setattr__(self, "columns", self.held)
+
+    def holding(self, wanted: Collection[Column]) -> Self:
+        return replace(self, held=frozenset(wanted))
+
+    def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
+        return super().needs(self.columns, side)
 
 
 # The nodes that run whether or not anything reads them: outputs and models.
@@ -101,9 +123,9 @@ def readers(roots: Roots) -> dict[Logical, list[Logical]]:
     return found
 
 
-def wanted_columns(roots: Roots, by_roots: Collection[Column] = ()) -> dict[Logical, set[Column]]:
+def wanted_columns(roots: Roots) -> dict[Logical, set[Column]]:
     """For each node, the columns that its readers take."""
-    wanted = {node: set(by_roots if node in roots else ()) for node in walk(roots)}
+    wanted: dict[Logical, set[Column]] = {node: set() for node in walk(roots)}
     for node in reversed(wanted):
         for side, source in enumerate(node.inputs):
             wanted[source] |= node.needs(wanted[node], side) & source.columns
@@ -116,6 +138,24 @@ def rewrite(roots: Roots, change: Callable[[Logical, Sequence[Logical]], Logical
     for node in walk(roots):
         new[node] = change(node, [new[source] for source in node.inputs])
     return tuple(new[root] for root in roots)
+
+
+def narrowed(
+    roots: Roots, narrow: Callable[[Logical, set[Column]], Logical | None], of_roots: Collection[Column] = ()
+) -> Roots:
+    """A new plan, from `narrow(node, what its narrowed readers take)`. With None, the node's input takes its place."""
+    wanted = {node: set(of_roots if node in roots else ()) for node in walk(roots)}
+    narrower: dict[Logical, Logical | None] = {}
+    for node in reversed(wanted):
+        kept = narrower[node] = narrow(node, wanted[node])
+        for side, source in enumerate(node.inputs):
+            wanted[source] |= (kept.needs(wanted[node], side) if kept else wanted[node]) & source.columns
+    return rewrite(roots, lambda node, inputs: kept.over(*inputs) if (kept := narrower[node]) else inputs[0])
+
+
+def in_lineage_order(columns: Iterable[Column]) -> list[Column]:
+    """An order that does not depend on names, for rows that are saved."""
+    return sorted(columns, key=lambda column: column.lineage)
 
 
 def names_of(columns: Iterable[Column]) -> str:

@@ -24,19 +24,21 @@ class Scan(Logical):
     metadata: Mapping[str, Column]
     time: Expression | None
     """The WATERMARK column. It is computed here, as rows are put in order by it; the others are left to Compute."""
+    deleted: Column | None
+    """Only a table has it."""
 
     needs_order = False
 
     @property
     def makes(self) -> Sequence[Column]:
-        return [*self.decoded, *self.metadata.values(), *([self.time.output] if self.time else [])]
+        return [*self.decoded, *self.metadata.values(), *filter(None, (self.time and self.time.output, self.deleted))]
 
     @property
     def reads(self) -> Sequence[Column]:
         return ()
 
     def pruned(self, wanted: Collection[Column]) -> Self:
-        needed = {*wanted, *self._time_inputs}
+        needed = {*wanted, *self._time_inputs, *(c for c in self.decoded if c.name in self.stream.primary_key)}
         kept = (column for column in self.decoded if column in needed or not self.declared.field(column.name).nullable)
         return replace(self, decoded=tuple(kept))
 
@@ -55,19 +57,26 @@ class Scan(Logical):
             compute = Project(given, {**{name: name for name in given.names}, **computed})
         names = {column: name for column, name in names.items() if column in wanted}
         fields = pa.schema(self.declared.field(column.name) for column in self.decoded)
-        options = self.stream.options
+        options, key = self.stream.options, self.stream.primary_key
         if self in lowering.label_feeds and options.idle is None:
             # Labels are rare, and scoring must not wait for the next one.
             options = options.model_copy(update={"idle": 0})
         stream = replace(
             self.stream,
             options=options,
-            decoder=Decoder(self.stream.name, fields, self.declared.names, self.format, self.stream.source.format),
+            decoder=Decoder(
+                self.stream.name,
+                fields,
+                self.declared.names,
+                self.format,
+                self.stream.source.format,
+                *[key] * bool(key),
+            ),
             metadata=tuple(column.name for column in metadata),
             compute=compute,
             schema=pa.schema((name, column.type) for column, name in names.items()),
             time=names[self.time.output] if self.time else None,
-            clock=lowering.clock(self, late in wanted or self.stream.options.sort),
+            clock=None if key else lowering.clock(self, late in wanted or self.stream.options.sort),
         )
         lowering.streams.append(stream)
         return Edge(stream, names)

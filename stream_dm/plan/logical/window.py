@@ -11,7 +11,7 @@ from stream_dm.operators import windows
 from stream_dm.operators.base import Operator
 from stream_dm.options import format_duration
 from stream_dm.plan.expressions import ARRIVAL, Column, Time, digest
-from stream_dm.plan.logical.base import Logical, names_of
+from stream_dm.plan.logical.base import Holding, Logical, in_lineage_order, names_of
 from stream_dm.plan.logical.calls import Call, lower_calls
 from stream_dm.plan.lowering import Edge, Lowering, unique_names
 from stream_dm.sql.errors import blame
@@ -113,7 +113,7 @@ class Window(Logical):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class RowWindows(Logical):
+class RowWindows(Holding):
     """Each row once for every time window that covers it, when that window closes."""
 
     identity: str
@@ -131,16 +131,15 @@ class RowWindows(Logical):
 
     @property
     def signature(self) -> Hashable:
-        return tuple(self.bounds.values())
+        return self.identity, self.columns
 
     def describe(self) -> str:
         return f"RowWindows {self.shape.describe()}"
 
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
-        # Its state is whole rows, so the columns are part of what it computes.
-        held = sorted(self.needs(lowering.wanted[self]), key=lambda column: column.lineage)
+        held = in_lineage_order(self.needs(()))
         names, shape = unique_names(held, BOUNDS), self.shape
-        edge = lowering.exactly(self, edges[0], {name: column for column, name in names.items()})
+        edge = lowering.named(self, edges[0], names)
         with blame(self.offset):
             operator = windows.RowWindows(edge.schema, shape.time.named(names), shape.size, shape.slide, shape.timezone)
         node = lowering.add(self, operator, [edge], "window", digest(self.identity, [c.lineage for c in held]))

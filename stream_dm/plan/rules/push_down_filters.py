@@ -42,7 +42,7 @@ def _sunk(node: Filter, shared: set[Logical]) -> Logical:
         below = below.inputs[0]
     result: Logical = replace(node, inputs=(below,), conditions=conditions)
     for above, staying in reversed(passed):
-        result = above.over(result)
+        result = above.over(result, *above.inputs[1:])
         if staying:
             result = replace(node, inputs=(result,), conditions=staying)
     return result

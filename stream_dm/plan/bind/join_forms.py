@@ -1,0 +1,161 @@
+"""Picks the form of a join from its sides and its conditions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NoReturn, TypeAlias
+
+from sqlglot import exp
+
+from stream_dm.plan.bind.relation import Context, Near, Relation, Table
+from stream_dm.plan.bind.time_bounds import TimeBounds, time_bounds, without_between
+from stream_dm.plan.bind.types import in_one_type
+from stream_dm.plan.expressions import Column, Time, digest
+from stream_dm.plan.logical.join import AsofJoin, IntervalJoin, StreamJoin, TableJoin
+from stream_dm.sql.dialect import Reference
+from stream_dm.sql.errors import SqlError
+
+Side: TypeAlias = Literal["left", "right", "both"]
+
+
+def side_of(right: Relation, tree: exp.Expr) -> Side:
+    """Whose columns an expression uses. A constant counts as left."""
+    lineages = {field.column.lineage for field in right.fields}
+    on_right = {reference.this in lineages for reference in tree.find_all(Reference)}
+    return "both" if len(on_right) == 2 else "right" if True in on_right else "left"
+
+
+@dataclass
+class Pairing:
+    """A join's two sides, and what a pair of their rows must meet."""
+
+    left: Relation
+    right: Relation
+    outer: bool
+    asof: bool
+    written: exp.Join
+    conditions: list[exp.Expr] = field(default_factory=list)
+
+    def add(self, context: Context, condition: exp.Expr, side: Side) -> None:
+        """A condition on one side is tested before the join, which then holds fewer rows."""
+        if side == "left":
+            self.left = context.filtered(self.left, [condition])
+        elif side == "right":
+            self.right = context.filtered(self.right, [condition])
+        else:
+            context.scalars.condition(condition)
+            self.conditions.append(condition)
+
+
+def joined(context: Context, pairing: Pairing) -> Relation:
+    left, right, scalars = pairing.left, pairing.right, context.scalars
+    bounds, conditions = time_bounds(scalars, left, right, without_between(pairing.conditions))
+    operands, others = _equalities(right, conditions)
+    left_keys, right_keys = ([in_one_type(scalars, pair)[side] for pair in operands] for side in range(2))
+    shared: dict[str, Any] = {
+        "inputs": (context.computed(left, left_keys).node, context.computed(right, right_keys).node),
+        "statement": context.statement,
+        "left_keys": tuple(key.output for key in left_keys),
+        "right_keys": tuple(key.output for key in right_keys),
+        "joined": frozenset([*(field.column for field in right.fields), *right.times]),
+        "outer": pairing.outer,
+        "residual": tuple(scalars.condition(condition) for condition in others if pairing.outer),
+    }
+    keys = [[key.output.lineage for key in side] for side in (left_keys, right_keys)]
+    residual = [condition.output.lineage for condition in shared["residual"]]
+    rows = digest("join", left.lineage, right.lineage, keys, pairing.outer, residual)
+    if pairing.asof:
+        _check_asof(pairing, bounds, others)
+    if right.table:
+        relation = _to_table(pairing, right.table, rows, keys[1], shared)
+    else:
+        relation = _of_streams(pairing, bounds or _no_bounds(pairing), rows, shared)
+    return context.filtered(relation, [] if pairing.outer else others)
+
+
+def _equalities(right: Relation, conditions: Sequence[exp.Expr]) -> tuple[list[list[exp.Expr]], list[exp.Expr]]:
+    """The left and the right operand of each equality between the sides, and the other conditions."""
+    operands, others = [], []
+    for condition in conditions:
+        sides = {side_of(right, operand): operand for operand in condition.iter_expressions()}
+        if isinstance(condition, exp.EQ) and sides.keys() == {"left", "right"}:
+            operands.append([sides["left"], sides["right"]])
+        else:
+            others.append(condition)
+    return operands, others
+
+
+def _to_table(pairing: Pairing, table: Table, rows: str, keys: Sequence[str], shared: dict[str, Any]) -> Relation:
+    identity = digest("table", pairing.right.lineage, [key.lineage for key in table.primary_key], keys)
+    node = TableJoin(identity=identity, primary_key=table.primary_key, deleted=table.deleted, stream=rows, **shared)
+    return replace(pairing.left, node=node, rows=frozenset([rows]))
+
+
+def _of_streams(pairing: Pairing, bounds: TimeBounds, rows: str, shared: dict[str, Any]) -> Relation:
+    left, right = pairing.left, pairing.right
+    identity = digest(rows, bounds.left.lineage, bounds.right.lineage, bounds.lower, bounds.upper)
+    shared |= {"identity": identity, "left_time": left.times[bounds.left], "right_time": right.times[bounds.right]}
+    node: StreamJoin
+    near = dict(left.near)
+    if pairing.asof:
+        node = AsofJoin(strict=bounds.upper == -1, **shared)
+    elif bounds.lower is None or bounds.upper is None:
+        _no_bounds(pairing)
+    elif bounds.lower > bounds.upper:
+        raise SqlError(
+            "No two times meet these conditions. In BETWEEN, the earlier bound comes first.", pairing.written
+        )
+    else:
+        node = IntervalJoin(lower_bound=bounds.lower, upper_bound=bounds.upper, **shared)
+        for column in filter(right.follows_time, node.joined):
+            least, most = right.distance(column, bounds.right)
+            near[column] = Near(bounds.left, bounds.lower + least, bounds.upper + most)
+    delay = node.delay
+    times = {column: time.delayed(delay) for column, time in left.times.items()}
+    for column in () if pairing.outer else right.times:
+        if column in near and near[column].least == near[column].most:
+            times[column] = Time(column, times[bounds.left].lag - near[column].least)
+    window = left.window
+    if window and window.shape.kind != "rows":
+        window = replace(window, shape=replace(window.shape, time=window.shape.time.delayed(delay)))
+    endless = left.endless or right.endless
+    return replace(left, node=node, rows=frozenset([identity]), times=times, near=near, endless=endless, window=window)
+
+
+def _check_asof(pairing: Pairing, bounds: TimeBounds | None, others: Sequence[exp.Expr]) -> None:
+    if pairing.right.table:
+        raise SqlError("A table has only its newest rows. Write JOIN, or declare it as a stream.", pairing.written.this)
+    if not bounds or bounds.lower is not None or bounds.upper not in (0, -1):
+        left, right = _time_names(pairing)
+        raise SqlError(
+            f"ASOF JOIN takes the newest right row that is not later: write {left} >= {right} or {left} > {right}.",
+            pairing.written,
+        )
+    if others:
+        raise SqlError("ASOF JOIN takes equalities and one comparison of times. Put this in WHERE.", others[0])
+
+
+def _no_bounds(pairing: Pairing) -> NoReturn:
+    left, right = _time_names(pairing)
+    raise SqlError(
+        "This join would keep every row for ever. Bound it in time, with "
+        f"AND {right} BETWEEN {left} - INTERVAL '1' HOUR AND {left}, or with equal window_end on two windows. "
+        "For the newest match, write ASOF JOIN. For reference data, declare one side with CREATE TABLE.",
+        pairing.written.this,
+    )
+
+
+def _time_names(pairing: Pairing) -> list[str]:
+    def name(relation: Relation, column: Column | None) -> str:
+        found = next((field for field in relation.fields if field.column == column), None)
+        if not found:
+            raise SqlError(
+                "Two streams are joined by their times, and one of these has no time column. Declare a WATERMARK "
+                "and select its column. For reference data, declare that side with CREATE TABLE.",
+                pairing.written.this,
+            )
+        return f"{found.table}.{found.name}".removeprefix(".")
+
+    return [
+        name(side, next((column for column in side.times if column in {f.column for f in side.fields}), None))
+        for side in (pairing.left, pairing.right)
+    ]

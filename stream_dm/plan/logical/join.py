@@ -1,0 +1,237 @@
+"""The joins. Each has the columns of its left input, and those of its right input under new lineages."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+import pyarrow as pa
+
+from stream_dm.operators import joins
+from stream_dm.operators.base import Operator
+from stream_dm.operators.project import Project
+from stream_dm.options import format_duration
+from stream_dm.plan.expressions import Column, Expression, Time, digest
+from stream_dm.plan.logical.base import Holding, Logical, in_lineage_order
+from stream_dm.plan.lowering import Edge, Lowering, schema_of, unique_names
+
+DELETED = "_deleted"
+
+Names: TypeAlias = Mapping[Column, str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Rename(Logical):
+    """Gives columns new lineages, so that the two sides of a self-join have none in common. It needs no operator."""
+
+    old: Mapping[Column, Column]
+    """By the new column."""
+
+    needs_order = False
+
+    @property
+    def carries_input(self) -> bool:
+        return False
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return [new for new, old in self.old.items() if old in self.inputs[0].columns]
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return ()
+
+    @property
+    def signature(self) -> Hashable:
+        return frozenset(self.old)
+
+    def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
+        return {self.old[column] for column in wanted}
+
+    def describe(self) -> str:
+        return "Right side"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        (edge,) = edges
+        names = {new: edge.names[old] for new, old in self.old.items() if old in edge.names}
+        pending = {new: edge.pending[old] for new, old in self.old.items() if old in edge.pending}
+        return replace(edge, names={**edge.names, **names}, pending=pending)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Join(Logical):
+    identity: str
+    left_keys: tuple[Column, ...]
+    right_keys: tuple[Column, ...]
+    joined: frozenset[Column]
+    """The right input's columns that it gives."""
+    outer: bool
+    residual: tuple[Expression, ...] = ()
+    """What else a pair must meet. After an inner join, a Filter does that."""
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return list(self.joined)
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [*self.left_keys, *self.right_keys, *(c for condition in self.residual for c in condition.columns)]
+
+    def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
+        return {*self.reads, *self.joined} if side else super().needs(wanted)
+
+    def _described(self, form: str, *conditions: str) -> str:
+        keys = (f"{left.name} = {right.name}" for left, right in zip(self.left_keys, self.right_keys, strict=True))
+        on = "; ".join([*keys, *conditions, *(condition.text for condition in self.residual)])
+        return f"{form} {'left ' * self.outer}join" + f" on {on}" * bool(on)
+
+    def _taken(self, side: int, wanted: Collection[Column] = ()) -> list[Column]:
+        return in_lineage_order(self.needs(wanted, side) & self.inputs[side].columns)
+
+    def _keys(self, left: Names, right: Names) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return tuple(left[key] for key in self.left_keys), tuple(right[key] for key in self.right_keys)
+
+    def _test(self, left: Names, right: Names) -> joins.Residual | None:
+        names = {**left, **right}
+        conditions = [condition.formula(names) for condition in self.residual]
+        return Project(schema_of(names), {}, conditions).meets if conditions else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class TableJoin(Join):
+    """It holds only the table, so its state does not depend on the stream's rows or columns."""
+
+    primary_key: tuple[Column, ...]
+    deleted: Column
+    stream: str
+    """The lineage of the stream's rows, which tells apart the joins to one table."""
+
+    needs_order = False
+    filters_pass = True
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [*super().reads, *self.primary_key, self.deleted]
+
+    @property
+    def timed_inputs(self) -> Sequence[Logical]:
+        return self.inputs[:1]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.identity, self.left_keys, self.joined, self.outer, self.residual
+
+    def holding(self, wanted: Collection[Column]) -> Self:
+        return replace(self, joined=self.joined.intersection(wanted))
+
+    def describe(self) -> str:
+        return self._described("Table")
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        left = lowering.settled(self, edges[0], [DELETED])
+        held = [column for column in self._taken(1) if column != self.deleted]
+        names = unique_names(held, [*left.schema.names, DELETED])
+        table = lowering.named(self, edges[1], {**names, self.deleted: DELETED})
+        operator = joins.TableJoin(
+            left.schema,
+            table.schema,
+            *self._keys(left.names, names),
+            tuple(names[key] for key in self.primary_key),
+            self.outer,
+            self._test(left.names, names),
+            _lineages(names),
+        )
+        identity = digest(self.identity, [column.lineage for column in held])
+        node = lowering.add(self, operator, [left, table], "join", identity, variant=self.stream)
+        return Edge(node, {**left.names, **{column: names[column] for column in held if column in self.joined}})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class StreamJoin(Holding, Join):
+    left_time: Time
+    right_time: Time
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return [*super().reads, *self.left_time.columns, *self.right_time.columns]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.identity, self.columns
+
+    @property
+    def delay(self) -> int:
+        """How far the places of its rows are behind those of the left input."""
+        operator = self._operator(*self._names())
+        return operator.delay if isinstance(operator, joins.IntervalJoin) else 0
+
+    def holding(self, wanted: Collection[Column]) -> Self:
+        return replace(self, held=frozenset(wanted), joined=self.joined.intersection(wanted))
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        left, right = self._names()
+        inputs = [lowering.named(self, edge, names) for edge, names in zip(edges, (left, right), strict=True)]
+        identity = digest(self.identity, [column.lineage for column in (*left, *right)])
+        node = lowering.add(self, self._operator(left, right), inputs, "join", identity)
+        return Edge(node, {column: name for column, name in {**left, **right}.items() if column in self.columns})
+
+    def _names(self) -> tuple[Names, Names]:
+        left = unique_names(self._taken(0))
+        return left, unique_names(self._taken(1), left.values())
+
+    def _sides(self, left: Names, right: Names) -> tuple[pa.Schema, pa.Schema, tuple[str, ...], tuple[str, ...]]:
+        return schema_of(left), schema_of(right), *self._keys(left, right)
+
+    def _times(self) -> tuple[str, str]:
+        left, right = (time.column.name if time.column else "arrival" for time in (self.left_time, self.right_time))
+        return left, right
+
+    @abstractmethod
+    def _operator(self, left: Names, right: Names) -> Operator: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class IntervalJoin(StreamJoin):
+    lower_bound: int
+    upper_bound: int
+    """The least and the most by which the right time is after the left time."""
+    prompt: bool = False
+    """Whether a pair comes with the later of its rows, and not in the order of the left ones."""
+
+    def describe(self) -> str:
+        left, right = self._times()
+        if self.lower_bound == self.upper_bound == 0:
+            return self._described("Same-time", f"{left} = {right}")
+        low, high = ("-" * (n < 0) + format_duration(abs(n)) for n in (self.lower_bound, self.upper_bound))
+        return self._described(
+            "Prompt interval" if self.prompt else "Interval", f"right {right} - left {left} from {low} to {high}"
+        )
+
+    def _operator(self, left: Names, right: Names) -> Operator:
+        return (joins.PromptIntervalJoin if self.prompt else joins.IntervalJoin)(
+            *self._sides(left, right),
+            self.left_time.named(left),
+            self.right_time.named(right),
+            self.lower_bound,
+            self.upper_bound,
+            self.outer,
+            self._test(left, right),
+            _lineages(left, right),
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class AsofJoin(StreamJoin):
+    strict: bool
+
+    def describe(self) -> str:
+        left, right = self._times()
+        return self._described("As-of", f"left {left} {'>' if self.strict else '>='} right {right}")
+
+    def _operator(self, left: Names, right: Names) -> Operator:
+        times = self.left_time.named(left), self.right_time.named(right)
+        return joins.AsofJoin(*self._sides(left, right), *times, self.strict, self.outer, _lineages(left, right))
+
+
+def _lineages(*sides: Names) -> dict[str, str]:
+    return {name: column.lineage for names in sides for column, name in names.items()}

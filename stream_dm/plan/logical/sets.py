@@ -1,0 +1,67 @@
+"""UNION, INTERSECT and EXCEPT."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias
+
+from stream_dm.operators.base import Operator
+from stream_dm.operators.merging import UnionAll
+from stream_dm.operators.sets import SetOperation
+from stream_dm.plan.expressions import Column, digest
+from stream_dm.plan.logical.base import Logical, names_of
+from stream_dm.plan.lowering import Edge, Lowering, schema_of, unique_names
+
+SetKind: TypeAlias = Literal["union", "intersect", "except"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Combine(Logical):
+    identity: str
+    kind: SetKind
+    all: bool
+    sources: Mapping[Column, tuple[Column, ...]]
+    """For each of its columns, that of each input."""
+
+    @property
+    def carries_input(self) -> bool:
+        return False
+
+    @property
+    def makes(self) -> Sequence[Column]:
+        return list(self.sources)
+
+    @property
+    def reads(self) -> Sequence[Column]:
+        return ()
+
+    @property
+    def signature(self) -> Hashable:
+        return self.identity, *self.sources
+
+    @property
+    def _compares_rows(self) -> bool:
+        return self.kind != "union" or not self.all
+
+    def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
+        return {sources[side] for sources in self.sources.values()}
+
+    def holding(self, wanted: Collection[Column]) -> Self:
+        if self._compares_rows:
+            return self
+        return replace(self, sources={column: sources for column, sources in self.sources.items() if column in wanted})
+
+    def describe(self) -> str:
+        return f"{self.kind.capitalize()}{' all' * self.all} ({names_of(self.sources)})"
+
+    def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
+        names = unique_names(self.sources)
+        inputs = [
+            lowering.exactly(self, edge, {name: self.sources[column][side] for column, name in names.items()})
+            for side, edge in enumerate(edges)
+        ]
+        schema = schema_of(names)
+        operator: Operator = (
+            SetOperation(schema, self.kind, self.all) if self._compares_rows else UnionAll(schema, len(inputs))
+        )
+        identity = digest(self.identity, [column.lineage for column in names])
+        return Edge(lowering.add(self, operator, inputs, self.kind, identity), names)
