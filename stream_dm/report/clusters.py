@@ -1,5 +1,6 @@
 """Clusters as they stand at the end. Their numbers can change meaning, so only the latest rows are kept."""
 
+from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -9,7 +10,7 @@ from stream_dm.models.base import ModelInput
 from stream_dm.operators.base import Batch
 from stream_dm.report import axes
 from stream_dm.report.chart import COLOURS, Chart, colour, legend
-from stream_dm.report.markup import counted, figure, meter, note, number, table
+from stream_dm.report.markup import Line, counted, figure, meter, note, number, table
 from stream_dm.report.section import ChosenKeys, drawable, numeric_features
 
 _ROWS = 2000
@@ -40,7 +41,7 @@ class ClusterSection:
         features = {names[at]: values[at] for at in telling[:_LISTED_FEATURES]}
         key = self._keys.name(0)
         basis = f"The last {counted(len(clusters), 'row')}" + (f" of {key}, the first key" if key else "")
-        lines = (
+        lines: Iterable[Line] = (
             [str(n), meter(rows.mean(), f"{rows.mean():.1%}"), *(number(_mean(row[rows])) for row in features.values())]
             for n, rows in list(members.items())[:_LISTED_CLUSTERS]
         )

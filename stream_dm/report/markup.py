@@ -5,6 +5,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+Line = list[Element | str]
+
 _LONGEST_TEXT = 160
 
 

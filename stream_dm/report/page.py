@@ -6,10 +6,13 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from stream_dm.models.classify.evaluation import RECENT_ROWS
+from stream_dm.models.classify.tally import Ranking
 from stream_dm.operators.base import Batch
 from stream_dm.plan.physical import Node, Plan
-from stream_dm.report.classifiers import ClassifierSection, precision_and_recall
+from stream_dm.report.chart import colour
+from stream_dm.report.classifiers import ClassifierSection
 from stream_dm.report.clusters import ClusterSection
+from stream_dm.report.curves import over_time, precision_and_recall
 from stream_dm.report.markup import figure, note, table, tag
 from stream_dm.report.patterns import PatternSection
 from stream_dm.report.scoreboard import judged_models, other_figures, periods, quality_rows
@@ -58,13 +61,16 @@ class Report:
         if len(head) > len(models):
             caption += f" Recent means the last {RECENT_ROWS:,} of them."
         listing = table(["", *head], quality_rows(figures))
-        parts = [figure("Figures", listing, caption=caption, wide=len(head) > 4)]
-        rankings = {
-            node.statement: ranking
-            for node, section in self._sections.items()
-            if isinstance(section, ClassifierSection) and (ranking := section.ranking())
-        }
-        yield "Classifiers", parts + ([precision_and_recall(rankings)] if len(rankings) > 1 else [])
+        parts = [figure("Figures", listing, caption=caption, wide=True)]
+        rankings: dict[str, Ranking] = {}
+        lines = {}
+        for node, section in self._sections.items():
+            if isinstance(section, ClassifierSection) and (ranking := section.ranking()):
+                lines[node.statement] = section.course("average_precision"), colour(len(rankings))
+                rankings[node.statement] = ranking
+        if len(rankings) > 1:
+            parts += [precision_and_recall(rankings), *over_time("Average precision over time", lines, "")]
+        yield "Classifiers", parts
 
 
 def _section(node: Node) -> Section | None:

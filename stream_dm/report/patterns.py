@@ -1,5 +1,6 @@
 """The best itemsets, sequences or rules of a miner's latest result."""
 
+from collections.abc import Iterable
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from stream_dm import columns
 from stream_dm.operators.base import Batch
-from stream_dm.report.markup import counted, figure, meter, note, number, shown, table
+from stream_dm.report.markup import Line, counted, figure, meter, note, number, shown, table
 from stream_dm.report.section import ChosenKeys
 
 _KEYS = 4
@@ -54,7 +55,7 @@ class PatternSection:
 
     def _patterns(self, best: list[dict[str, Any]]) -> Element:
         most, between = max(row["support"] for row in best), " → " if self._kind == "sequence" else " + "
-        lines = (
+        lines: Iterable[Line] = (
             [
                 _items(row[self._kind], between),
                 f"{row['frequency']:,}",
@@ -66,7 +67,7 @@ class PatternSection:
 
 
 def _rules(best: list[dict[str, Any]]) -> Element:
-    lines = (
+    lines: Iterable[Line] = (
         [
             *(_items(row[side], " + ") for side in ("antecedent", "consequent")),
             f"{row['support']:.2%}",

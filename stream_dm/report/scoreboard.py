@@ -16,7 +16,7 @@ _QUALITY = {
     "recall": ("recall", ".2%"),
     "auc": ("AUC", ".3f"),
     "average_precision": ("average precision", ".3f"),
-    "base_rate": ("  baseline: base rate", ".3f"),
+    "base_rate": ("  baseline: base rate", ".4f"),
     "log_loss": ("log loss", ".4f"),
 }
 _PERIODS = {"overall": "", "recent": "recent_"}

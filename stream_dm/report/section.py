@@ -69,4 +69,5 @@ def drawable(column: pa.Array) -> Array:
 
 def _text(value: pa.Array) -> str:
     # Python's own dates end with the year 9999, and Arrow's do not.
-    return shown((value.cast(pa.string()) if pa.types.is_timestamp(value.type) else value)[0].as_py())
+    dated = pa.types.is_timestamp(value.type) or pa.types.is_date(value.type)
+    return shown((value.cast(pa.string()) if dated else value)[0].as_py())

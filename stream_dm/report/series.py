@@ -105,7 +105,7 @@ class SeriesSection:
         title, width = f"{name} of {key}" if key else name, int(trace.widths[slot])
         caption = counted(int(trace.rows[slot]), "row")
         if flags := int(self._flags_by_key[slot]):
-            caption += f", {flags:,} flagged" + (" (the strongest are marked)" if flags > _MARKS else "")
+            caption += f", {flags:,} flagged" + (" (large dots are the strongest)" if flags > _MARKS else "")
         if width == 1:
             return figure(title, self._chart(title, trace.whole(slot), 1080), caption=f"{caption}.", wide=True)
         both = self._chart(title, trace.whole(slot), 720), self._chart(title, trace.latest(slot), 360)
@@ -115,7 +115,7 @@ class SeriesSection:
     def _chart(self, title: str, buckets: Array, width: int) -> Element:
         cells = buckets.T
         times = cells[traces.TIME]
-        flagged = np.argsort(-cells[traces.STRENGTH], kind="stable")[:_MARKS]
+        flagged = np.argsort(-cells[traces.STRENGTH], kind="stable")
         marks = cells[:, flagged[cells[traces.STRENGTH, flagged] > 0]]
         # A young model's band can be so wide that it would flatten the series.
         settled = cells[[traces.LOWER, traces.UPPER], len(times) // 10 :]
@@ -128,7 +128,10 @@ class SeriesSection:
         if (cells[traces.ROWS] > 1).any():
             chart.band(times, cells[traces.LEAST], cells[traces.GREATEST], "c0")
         chart.line(times, _means(cells[traces.SUM], cells[traces.ROWS]), "c0 thin")
-        at, values = marks[traces.FLAG_TIME], marks[traces.FLAG_VALUE]
+        # One row in twenty is meant to be outside a band, so nearly every wide bucket has one.
+        if self._flag != "lower" or cells[traces.ROWS].max() <= 1:
+            chart.cloud(marks[traces.FLAG_TIME, _MARKS:], marks[traces.FLAG_VALUE, _MARKS:], "flag")
+        at, values = marks[traces.FLAG_TIME, :_MARKS], marks[traces.FLAG_VALUE, :_MARKS]
         places = [moment(time) if self._timed else f"Row {time:,.0f}" for time in at]
         chart.dots(at, values, "flag", [f"{place}: {number(v)}" for place, v in zip(places, values, strict=True)])
         return chart.svg

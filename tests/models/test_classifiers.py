@@ -202,12 +202,8 @@ def test_statistics_judge_the_score_given_before_the_label():
     model = build("naive_bayes", rows)
     assert model.statistics() == {}
     assert feed(model, rows)["prediction"].to_pylist() == [None, "a", "a", "b", "a", "b", "a"]
-    assert model.statistics() == {
-        "accuracy": 4 / 5,
-        "majority_accuracy": 2 / 5,
-        "repeat_last_accuracy": 2 / 5,
-        "judged_rows": 5,
-    }
+    expected = {"accuracy": 4 / 5, "majority_accuracy": 2 / 5, "repeat_last_accuracy": 2 / 5, "judged_rows": 5}
+    assert model.statistics().items() >= expected.items()
 
 
 def test_a_null_label_is_never_learned():

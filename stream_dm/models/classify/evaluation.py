@@ -15,13 +15,12 @@ RECENT_ROWS = 20_000
 
 
 class Evaluation:
-    def __init__(self, boolean: bool = False) -> None:
-        """Pass `LabelEncoder.boolean`: it makes TRUE the class that precision and recall are about."""
+    def __init__(self, boolean: bool) -> None:
         self._boolean = boolean
         self.overall = Tally()
         self.watcher: Callable[[Outcomes, Array | None], None] | None = None
         """Is shown everything that is judged, with its times."""
-        self._recent = Outcomes(*np.full((4, RECENT_ROWS), NO_LABEL, np.int32), confidences=np.zeros(RECENT_ROWS))
+        self._recent = Outcomes._make([*np.full((4, RECENT_ROWS), NO_LABEL, np.int32), np.zeros(RECENT_ROWS)])
         self._next = 0
         self._figures: dict[str, float] | None = None
 
@@ -41,8 +40,8 @@ class Evaluation:
         """
         if confidences is None:
             confidences = np.full(len(labels), np.nan)
-        codes = (np.ascontiguousarray(column, np.int32) for column in (labels, predictions, majorities, previous))
-        outcomes = Outcomes(*map(read_only, (*codes, np.ascontiguousarray(confidences, np.float64))))
+        codes = [read_only(np.asarray(column, np.int32)) for column in (labels, predictions, majorities, previous)]
+        outcomes = Outcomes._make([*codes, read_only(confidences)])
         self.overall.add(outcomes)
         self._next = _remember(outcomes, self._recent, self._next)
         self._figures = None
@@ -66,18 +65,16 @@ class Evaluation:
         return dict(self._figures)
 
     def snapshot(self) -> State:
-        return {name: array.copy() for name, array in self._arrays().items()}
+        arrays = nest("overall", self.overall.arrays) | nest("recent", self._recent._asdict())
+        return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, state: State) -> None:
-        self.overall.arrays = {name: unnest("overall", state)[name] for name in self.overall.arrays}
+        self.overall.arrays = unnest("overall", state)
         self._recent = Outcomes(**unnest("recent", state))
         self._next, self._figures = self.overall.rows % RECENT_ROWS, None
 
     def state_bytes(self) -> int:
         return sum(array.nbytes for array in (*self.overall.arrays.values(), *self._recent))
-
-    def _arrays(self) -> State:
-        return nest("overall", self.overall.arrays) | nest("recent", self._recent._asdict())
 
 
 @kernel

@@ -11,7 +11,7 @@ from stream_dm.models.classify.labels import NO_LABEL
 from stream_dm.models.classify.learner import MAX_CLASSES
 
 # A row's doubt is 1 - confidence. The exponent and first bits of that double are its bin on a logarithmic scale.
-_FRACTION_BITS = 6
+_FRACTION_BITS = 7
 _OCTAVES = 48
 _BINS = _OCTAVES << _FRACTION_BITS
 _SHIFT = 52 - _FRACTION_BITS
