@@ -6,7 +6,7 @@ it. An entry whose count falls to zero stays until the bag is next rebuilt, whic
 block.
 """
 
-from stream_dm.aggregates.records import compare, hash_record
+from stream_dm.aggregates.records import hash_record, same
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.state.heap import allocate, capacity, copy_words, release, zero_words
@@ -34,7 +34,7 @@ def _slot_for(heap: Array, bag: int, record: int, hashed: int) -> int:
     index = hashed & mask
     while heap[block + index]:
         slot = heap[block + index]
-        if (slot ^ hashed) & ~_OFFSET == 0 and compare(heap, block + (slot & _OFFSET) + 1, record) == 0:
+        if (slot ^ hashed) & ~_OFFSET == 0 and same(heap, record, block + (slot & _OFFSET) + 1):
             break
         index = (index + 1) & mask
     return int(block + index)
@@ -48,7 +48,7 @@ def find(heap: Array, bag: int, record: int, notes: int) -> int:
         return int(heap[bag] + (slot & _OFFSET)) if slot else 0
     entry = first_entry(heap, bag, notes)
     for _ in range(heap[bag + ENTRIES]):
-        if compare(heap, entry + 1, record) == 0:
+        if same(heap, record, entry + 1):
             return entry
         entry = next_entry(heap, entry, notes)
     return 0

@@ -29,8 +29,8 @@ from stream_dm.state.heap import (
     output_area,
     release,
     value_area,
-    zero_words,
 )
+from stream_dm.state.prefetch import prefetch
 
 add = Method("add")  # (kind, heap, cell, record)
 remove = Method("remove")  # (kind, heap, cell, record)
@@ -38,6 +38,9 @@ merge = Method("merge")  # (kind, heap, cell, later cell); called only when neit
 emit = Method("emit")  # (kind, heap, cell, out) -> how many words it wrote at `out`; none means NULL
 
 _UNCHECKED_RESULT = 4096  # an `emit` that may write more words than this checks for room itself
+_CACHED_BYTES = 256 << 10  # past this, cells and their blocks are fetched ahead of their instructions
+_AHEAD = 32
+_ADDRESS = (1 << 48) - 1  # masking shows the compiler that an index is not negative
 
 
 def _refuse(kind: Any, heap: Array, cell: int, operand: int) -> None:
@@ -92,7 +95,9 @@ class CellAggregate(Aggregate):
         steps = np.ascontiguousarray(program, np.int32).reshape(-1)
         steps.setflags(write=False)
         sizes = np.empty(len(program), np.int64)
-        results, words = _run(self._recipe.kind, self._layout, heap.words, steps, sizes, *buffers_of(prepared))
+        cell_bytes = 8 * cells * self._layout.width
+        far = (cell_bytes > _CACHED_BYTES, heap.state_bytes() - cell_bytes > _CACHED_BYTES)
+        results, words = _run(self._recipe.kind, self._layout, heap.words, steps, far, sizes, *buffers_of(prepared))
         return self._recipe.result.decode(heap.take_output(words), sizes[:results])
 
     def compact(self, kept: Array) -> None:
@@ -118,6 +123,7 @@ def _run(
     layout: _Layout,
     heap: Array,
     steps: Array,
+    far: tuple[bool, bool],
     sizes: Array,
     words: Array,
     offsets: Array,
@@ -125,25 +131,31 @@ def _run(
     first_row: int,
     row_width: int,
 ) -> tuple[int, int]:
-    cells, record, out = cell_area(heap), value_area(heap), output_area(heap)
+    cells, record, out = cell_area(heap), value_area(heap) & _ADDRESS, output_area(heap)
     results = 0
-    for step in range(len(steps) // 3):
-        operation, operand = steps[3 * step], steps[3 * step + 2]
-        cell = cells + steps[3 * step + 1] * layout.width
+    far_cells, far_blocks = far
+    count = len(steps) // 3
+    for step in range(count):
+        if (far_cells or far_blocks) and step + _AHEAD < count:
+            prefetch(heap, _cell_at(layout, cells, steps, step + _AHEAD))
+            if far_blocks:
+                _fetch_blocks(layout, heap, _cell_at(layout, cells, steps, step + _AHEAD // 2))
+        operation, operand = steps[np.uint64(3 * step)], steps[np.uint64(3 * step + 2)]
+        cell = _cell_at(layout, cells, steps, step)
         if operation == ADD:
-            if _load(heap, words, offsets, validity, first_row + operand, row_width):
+            if _load(heap, record, words, offsets, validity, first_row + operand, row_width):
                 add(kind, heap, cell, record)
         elif operation == REMOVE:
-            if _load(heap, words, offsets, validity, first_row + operand, row_width):
+            if _load(heap, record, words, offsets, validity, first_row + operand, row_width):
                 remove(kind, heap, cell, record)
         elif operation == EMIT:
             if layout.reads_current_row:
                 heap[record] = 0
                 if operand >= 0:
-                    _load(heap, words, offsets, validity, first_row + operand, row_width)
+                    _load(heap, record, words, offsets, validity, first_row + operand, row_width)
             check_room(heap, out, _UNCHECKED_RESULT)
-            size = emit(kind, heap, cell, out)
-            sizes[results] = size
+            size = emit(kind, heap, cell, out & _ADDRESS)
+            sizes[np.uint64(results)] = size
             results += 1
             out += max(size, layout.result_width)
         elif operation == MERGE:
@@ -158,11 +170,24 @@ def _run(
 
 
 @inline
-def _load(heap: Array, words: Array, offsets: Array, validity: Array, row: int, row_width: int) -> bool:
-    """Copies a row to the value area as a record, unless it is to be skipped."""
+def _cell_at(layout: _Layout, cells: int, steps: Array, step: int) -> int:
+    return int(cells + steps[np.uint64(3 * step + 1)] * layout.width) & _ADDRESS
+
+
+@inline
+def _fetch_blocks(layout: _Layout, heap: Array, cell: int) -> None:
+    for word in range(layout.width):
+        if layout.block_mask >> word & 1:
+            for line in range(3):
+                prefetch(heap, heap[cell + word] + 8 * line - 1)
+
+
+@inline
+def _load(heap: Array, record: int, words: Array, offsets: Array, validity: Array, row: int, row_width: int) -> bool:
+    """Copies a row to `record`, unless it is to be skipped."""
+    row &= _ADDRESS
     if len(validity) and not validity[row >> 3] >> (row & 7) & 1:
         return False
-    record = value_area(heap)
     if row_width == 1:
         heap[record] = 1
         heap[record + 1] = words[row]
@@ -172,7 +197,7 @@ def _load(heap: Array, words: Array, offsets: Array, validity: Array, row: int, 
         start, size = offsets[row] >> 3, (offsets[row + 1] - offsets[row]) >> 3
     heap[record] = size
     for index in range(size):
-        heap[record + 1 + index] = words[start + index]
+        heap[np.uint64(record + 1 + index)] = words[np.uint64(start + index)]
     return True
 
 
@@ -184,12 +209,12 @@ def _is_zero(heap: Array, cell: int, width: int) -> bool:
     return word == width
 
 
-@kernel
+@inline
 def _clear(layout: _Layout, heap: Array, cell: int) -> None:
     for word in range(layout.width):
-        if layout.block_mask >> word & 1:
+        if layout.block_mask >> word & 1 and heap[cell + word]:
             release(heap, cell + word)
-    zero_words(heap, cell, layout.width)
+        heap[cell + word] = 0
 
 
 @kernel

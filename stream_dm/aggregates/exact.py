@@ -18,6 +18,7 @@ _BITS = 30
 _MASK = (1 << _BITS) - 1
 _HALF = 1 << (_BITS - 1)
 _TERM_DIGITS = 5  # a shifted term takes 84 bits; the rest is for the carries of 2**63 terms
+_PRODUCT_DIGITS = 7  # a shifted product takes 136 bits
 
 # The place of the first digit, the number of digits, and the terms that were +inf or NaN, and -inf or NaN.
 _LOWEST, _LENGTH, _ABOVE, _BELOW, _DIGITS = range(5)
@@ -60,23 +61,23 @@ def _cover(heap: Array, slot: int, lowest: int, end: int) -> int:
 @inline
 def _add_to_digit(heap: Array, at: int, amount: int) -> int:
     """Returns the carry."""
-    total: int = heap[at] + amount + _HALF
-    heap[at] = (total & _MASK) - _HALF
+    total: int = heap[np.uint64(at)] + _HALF + amount
+    heap[np.uint64(at)] = (total & _MASK) - _HALF
     return total >> _BITS
 
 
-@kernel
-def _add_scaled(heap: Array, slot: int, integer: int, exponent: int) -> None:
-    place = exponent // _BITS
-    shift = exponent - place * _BITS
-    at = _cover(heap, slot, place, place + _TERM_DIGITS)
-    carry = _add_to_digit(heap, at, (integer & _MASK) << shift)
-    carry = _add_to_digit(heap, at + 1, carry + (integer >> _BITS << shift))
-    carry = _add_to_digit(heap, at + 2, carry)
-    at += 3
+@inline
+def _carry_from(heap: Array, at: int, carry: int) -> None:
     while carry:
         carry = _add_to_digit(heap, at, carry)
         at += 1
+
+
+@inline
+def _place(exponent: int) -> tuple[int, int]:
+    """The place of the digit that holds a power of two, and the bit within it."""
+    place = int(np.int64(np.uint64(exponent + _BITS * 100) // np.uint64(_BITS))) - 100  # unsigned division is quicker
+    return place, exponent - place * _BITS
 
 
 @kernel
@@ -88,8 +89,13 @@ def add_float(heap: Array, slot: int, number: float, sign: int) -> None:
         heap[heap[slot] + _ABOVE] += 0 if number < 0 else sign
         heap[heap[slot] + _BELOW] += 0 if number > 0 else sign
     elif number != 0:
-        mantissa, exponent = _split(number)
-        _add_scaled(heap, slot, sign * mantissa, exponent)
+        mantissa, exponent = _split(sign * number)
+        place, shift = _place(exponent)
+        at = _cover(heap, slot, place, place + _TERM_DIGITS)
+        carry = _add_to_digit(heap, at, (mantissa & _MASK) << shift)
+        carry = _add_to_digit(heap, at + 1, carry + (mantissa >> _BITS << shift))
+        carry = _add_to_digit(heap, at + 2, carry)
+        _carry_from(heap, at + 4, _add_to_digit(heap, at + 3, carry))
 
 
 @kernel
@@ -99,12 +105,16 @@ def add_product(heap: Array, slot: int, left: float, right: float, sign: int) ->
         return
     first, exponent = _split(sign * left)
     second, second_exponent = _split(right)
-    exponent += second_exponent
-    first_high, first_low = first >> 27, first & (1 << 27) - 1
-    second_high, second_low = second >> 27, second & (1 << 27) - 1
-    _add_scaled(heap, slot, first_high * second_high, exponent + 54)
-    _add_scaled(heap, slot, first_high * second_low + first_low * second_high, exponent + 27)
-    _add_scaled(heap, slot, first_low * second_low, exponent)
+    place, shift = _place(exponent + second_exponent)
+    low = (first & _MASK) * (second & _MASK)
+    middle = (first >> _BITS) * (second & _MASK) + (first & _MASK) * (second >> _BITS) + (low >> _BITS)
+    high = (first >> _BITS) * (second >> _BITS) + (middle >> _BITS)
+    at = _cover(heap, slot, place, place + _PRODUCT_DIGITS)
+    carry = _add_to_digit(heap, at, (low & _MASK) << shift)
+    carry = _add_to_digit(heap, at + 1, carry + ((middle & _MASK) << shift))
+    carry = _add_to_digit(heap, at + 2, carry + ((high & _MASK) << shift))
+    carry = _add_to_digit(heap, at + 3, carry + (high >> _BITS << shift))
+    _carry_from(heap, at + 5, _add_to_digit(heap, at + 4, carry))
 
 
 @kernel
@@ -144,14 +154,14 @@ def rounded(heap: Array, slot: int) -> float:
 
 @inline
 def _digit(heap: Array, digits: int, index: int) -> int:
-    return int(heap[digits + index]) if index >= 0 else 0
+    return int(heap[np.uint64(digits + index)]) if index >= 0 else 0
 
 
 @inline
 def _highest(heap: Array, digits: int, length: int) -> int:
     """The index of the highest digit that is not zero; negative if there is none."""
     index = length - 1
-    while index >= 0 and heap[digits + index] == 0:
+    while index >= 0 and heap[np.uint64(digits + index)] == 0:
         index -= 1
     return index
 
@@ -174,36 +184,44 @@ def _round_digits(heap: Array, digits: int, length: int, lowest: int) -> float:
 
 
 @inline
-def _multiply_into(heap: Array, target: int, factor: int, block: int) -> None:
-    if factor:
-        for index in range(_highest(heap, block + _DIGITS, heap[block + _LENGTH]) + 1):
-            product = factor * heap[block + _DIGITS + index]
-            heap[target + index] += product & _MASK
-            heap[target + index + 1] += product >> _BITS
+def _significant(heap: Array, block: int) -> tuple[int, int, int]:
+    """The address, count and first place of an accumulator's digits, without the zeros at either end."""
+    if block == 0:
+        return 0, 0, 0
+    first, end = 0, _highest(heap, block + _DIGITS, heap[block + _LENGTH]) + 1
+    while first < end and heap[np.uint64(block + _DIGITS + first)] == 0:
+        first += 1
+    return block + _DIGITS + first, end - first, heap[block + _LOWEST] + first
+
+
+@inline
+def _multiply_into(heap: Array, target: int, factor: int, digits: int, length: int) -> None:
+    carry = 0
+    for index in range(length):
+        product = factor * heap[np.uint64(digits + index)] + carry
+        heap[np.uint64(target + index)] += product & _MASK
+        carry = product >> _BITS
+    heap[np.uint64(target + length)] += carry
 
 
 @kernel
 def comoment(heap: Array, rows: int, products_slot: int, left_slot: int, right_slot: int) -> float:
     """rows * sum(left * right) - sum(left) * sum(right), rounded once."""
-    products, left, right = heap[products_slot], heap[left_slot], heap[right_slot]
-    lowest, end = 1000, -1000
-    if products:
-        lowest = heap[products + _LOWEST]
-        end = lowest + heap[products + _LENGTH] + 3
-    if left and right:
-        place = heap[left + _LOWEST] + heap[right + _LOWEST]
-        lowest, end = min(lowest, place), max(end, place + heap[left + _LENGTH] + heap[right + _LENGTH] + 1)
+    products, product_length, product_place = _significant(heap, heap[products_slot])
+    left, left_length, left_place = _significant(heap, heap[left_slot])
+    right, right_length, right_place = _significant(heap, heap[right_slot])
+    place = left_place + right_place
+    lowest = min(product_place, place)
+    length = max(product_place + product_length + 3, place + left_length + right_length + 1) - lowest
     digits = work_area(heap)
-    zero_words(heap, digits, end - lowest)
-    if products:
-        for index in range(3):
-            target = digits + heap[products + _LOWEST] - lowest + index
-            _multiply_into(heap, target, rows >> _BITS * index & _MASK, products)
-    if left and right:
-        for index in range(heap[left + _LENGTH]):
-            target = digits + heap[left + _LOWEST] + heap[right + _LOWEST] - lowest + index
-            _multiply_into(heap, target, -heap[left + _DIGITS + index], right)
+    zero_words(heap, digits, length)
+    target = digits + product_place - lowest
+    while rows:
+        _multiply_into(heap, target, rows & _MASK, products, product_length)
+        target, rows = target + 1, rows >> _BITS
+    for index in range(left_length):
+        _multiply_into(heap, digits + place - lowest + index, -heap[np.uint64(left + index)], right, right_length)
     carry = 0
-    for index in range(end - lowest):
+    for index in range(length):
         carry = _add_to_digit(heap, digits + index, carry)
-    return _round_digits(heap, digits, end - lowest, lowest)
+    return _round_digits(heap, digits, length, lowest)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from stream_dm.aggregates.words import bitmap, column_over, is_narrow, narrow_words, wide_words
-from stream_dm.columns import Array, floats, present
+from stream_dm.aggregates.words import bitmap, column_over, doubles, is_narrow, narrow_words, wide_words
+from stream_dm.columns import Array, present
 
 VARIABLE = -1
 
@@ -69,7 +69,7 @@ def encode_presence(arguments: Sequence[pa.Array], keep: Array) -> Encoded:
 
 def encode_floats(arguments: Sequence[pa.Array], keep: Array) -> Encoded:
     """The bits of one float for each argument."""
-    columns = [floats(column) for column in arguments]
+    columns = [doubles(column) for column in arguments]
     numbers = columns[0] if len(columns) == 1 else np.column_stack(columns)
     return Encoded(numbers.view(np.int64), without_nulls(arguments, keep))
 

@@ -21,6 +21,14 @@ def compare(heap: Array, left: int, right: int) -> int:
 
 
 @inline
+def same(heap: Array, left: int, right: int) -> bool:
+    for index in range(heap[np.uint64(left)] + 1):
+        if heap[np.uint64(left + index)] != heap[np.uint64(right + index)]:
+            return False
+    return True
+
+
+@inline
 def mix(word: int) -> int:
     """A one-to-one scramble of 64 bits (SplitMix64)."""
     bits = np.uint64(word) + np.uint64(0x9E3779B97F4A7C15)

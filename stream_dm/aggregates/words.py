@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from stream_dm.columns import Array, flags, floats, values
 from stream_dm.jit import kernel
+from stream_dm.state.arrays import read_only
 from stream_dm.state.packing import Packed, pack, unpack
 
 _MAGNITUDE = np.int64(2**63 - 1)
@@ -21,12 +22,17 @@ def is_narrow(type: pa.DataType) -> bool:
     return bool(pa.types.is_primitive(type)) and not pa.types.is_null(type)
 
 
+def doubles(column: pa.Array) -> Array:
+    """A numeric column as float64. What stands under a NULL is arbitrary."""
+    return values(column, np.float64) if pa.types.is_float64(column.type) else floats(column)
+
+
 def narrow_words(column: pa.Array) -> Array:
     """One word for each row. What stands under a NULL is arbitrary."""
     if pa.types.is_floating(column.type):
-        numbers = floats(column) + 0.0  # -0.0 becomes 0.0
-        numbers[np.isnan(numbers)] = np.nan
-        return _flip_negatives(numbers.view(np.int64))
+        words = np.empty(len(column), np.int64)
+        _floats_to_words(read_only(doubles(column)), words)
+        return words
     if pa.types.is_boolean(column.type):
         return flags(column).astype(np.int64)
     if pa.types.is_decimal128(column.type):
@@ -95,15 +101,28 @@ def _flip_negatives(bits: Array) -> Array:
 
 
 @kernel
+def _floats_to_words(numbers: Array, words: Array) -> None:
+    for row in range(len(numbers)):
+        number = numbers[row] + 0.0  # -0.0 becomes 0.0
+        bits = np.float64(number if number == number else np.nan).view(np.int64)
+        words[row] = bits ^ (bits >> 63 & _MAGNITUDE)
+
+
+@kernel
 def _bytes_to_words(data: Array, offsets: Array, words: Array) -> None:
     at = 0
     for row in range(len(offsets) - 1):
         for start in range(offsets[row], offsets[row + 1], 7):
             length = min(7, offsets[row + 1] - start)
-            word = length
-            for index in range(length):
-                word |= np.int64(data[start + index]) << (52 - 8 * index)
-            words[at] = word
+            word = 0
+            if start + 8 <= len(data):
+                for index in range(8):  # compiles to one load
+                    word |= np.int64(data[np.uint64(start) + np.uint64(index)]) << (56 - 8 * index)
+                word >>= 64 - 8 * length
+            else:
+                for index in range(length):
+                    word = word << 8 | np.int64(data[start + index])
+            words[np.uint64(at)] = (word & (1 << 8 * length) - 1) << (60 - 8 * length) | length
             at += 1
 
 

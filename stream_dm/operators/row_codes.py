@@ -35,10 +35,12 @@ class Codes(NamedTuple):
         """With ties broken by these columns."""
         codes = self
         for key in order:
-            minor = _of_column(rows.column(key.column), key)
-            major = codes._with_room_for(minor.span)
-            codes = Codes(major.numbers * minor.span + minor.numbers, major.span * minor.span)
+            codes = codes.then_by(_of_column(rows.column(key.column), key))
         return codes
+
+    def then_by(self, minor: "Codes") -> "Codes":
+        major = self._with_room_for(minor.span)
+        return Codes(major.numbers * minor.span + minor.numbers, major.span * minor.span)
 
     def order(self) -> Array:
         """The stable permutation that sorts the rows."""

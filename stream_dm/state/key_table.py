@@ -8,6 +8,7 @@ import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
+from stream_dm.state.prefetch import prefetch
 
 U = np.uint64
 SHORT = 15
@@ -84,12 +85,12 @@ def look_up(
             first, second = _describe(data, start, offsets[U(block + i + 1)] - start)
             scratch[i, 0], scratch[i, 1] = first, second
             scratch[i, 2] = _mix(first + (second ^ (second >> U(29))) * U(0x9E3779B97F4A7C15) + U(1))
+            prefetch(table, (scratch[i, 2] >> U(32)) & mask)
         if len(table) > 1 << 15:
-            # Loads that do not depend on each other wait for memory together, and leave it in the cache.
             for i in range(count):
-                scratch[i, 3] = table[(scratch[i, 2] >> U(32)) & mask]
-            for i in range(count):
-                scratch[i, 3] = heads[max(scratch[i, 3] & _LOW, U(1)) - U(1), 1]
+                home = (scratch[i, 2] >> U(32)) & mask
+                entry = table[home] if (table[home] ^ scratch[i, 2]) <= _LOW else table[(home + U(1)) & mask]
+                prefetch(heads, 2 * np.int64(entry & _LOW) - 2)
         for i in range(count):
             first, second, hashed = scratch[i, 0], scratch[i, 1], scratch[i, 2]
             row = block + i

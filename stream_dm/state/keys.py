@@ -10,6 +10,7 @@ from stream_dm.columns import Array
 from stream_dm.state import key_table
 from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State
+from stream_dm.state.key_sharing import share, shared
 from stream_dm.state.key_table import ARENA_DEAD, ARENA_USED, FREE, FREED, LONG, SIZE
 from stream_dm.state.packing import Packed, pack, unpack
 from stream_dm.state.sorting import sort_order
@@ -26,7 +27,7 @@ class KeyIndex:
     def __init__(self, types: Sequence[pa.DataType]) -> None:
         self.types = tuple(types)
         self._text = self.types == (pa.string(),)
-        self._scratch = np.empty((key_table.BLOCK, 4), np.uint64)
+        self._scratch = np.empty((key_table.BLOCK, 3), np.uint64)
         self._counters = np.zeros(4, np.int64)
         self._arena: Array = np.empty(0, np.uint8)
         self._load(np.empty((0, 2), np.uint64), np.empty(0, np.uint64), np.empty(0, np.int32))
@@ -119,18 +120,31 @@ class KeyIndex:
     def _look_up(self, columns: Sequence[pa.Array], rows: int, insert: bool) -> Array:
         if rows == 0:
             return np.empty(0, np.int32)
+        if not columns:
+            return self._probe(Packed(np.empty(0, np.uint8), np.zeros(2, np.int64)), insert).repeat(rows)
+        if seen := shared(columns, rows):
+            if not seen.repeats:
+                return self._probe(seen.packed, insert)
+            distinct, which = seen.distinct
+            return self._probe(distinct, insert).take(which)
         if self._text:
             (text,) = columns
             packed = Packed.of_binary(text.view(pa.binary()).fill_null(_NULL_TEXT) if text.null_count else text)
         else:
-            packed = pack(columns) if columns else Packed(np.empty(0, np.uint8), np.zeros(2, np.int64))
+            packed = pack(columns)
+        slots = self._probe(packed, insert)
+        if insert:
+            share(columns, packed, slots, self.size)
+        return slots
+
+    def _probe(self, packed: Packed, insert: bool) -> Array:
         data, offsets = read_only(packed.data), packed.offsets
         slots = np.empty(len(offsets) - 1, np.int32)
         row = 0
         while True:
             row = key_table.look_up(data, offsets, row, insert, self._arrays(), self._scratch, slots)
             if row == len(slots):
-                return slots if columns else slots.repeat(rows)
+                return slots
             if len(self) == len(self._heads):
                 self._load(self._heads, self._hashes, self._free[:0])
             else:

@@ -65,3 +65,20 @@ def test_released_slots_are_reused_and_compaction_gives_memory_back():
     assert index.sparse
     assert len(index.compact()) == 0
     assert index.state_bytes() < 10_000
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("distinct", [300, 5000])
+def test_indexes_that_read_the_same_columns_each_keep_their_own_slots(kind, distinct):
+    types, make = KINDS[kind]
+    rng = random.Random(2)
+    indexes, known = [KeyIndex(types) for _ in range(3)], [{}, {}, {}]
+    for step in range(4):
+        keys = [make(rng.randrange(distinct * (1 + step) // 2)) for _ in range(4000)]
+        columns = as_columns(keys, types)
+        for index, slots in rng.sample(list(zip(indexes, known, strict=True)), 2):
+            assert index.find(columns, len(keys)).tolist() == [slots.get(key, -1) for key in keys]
+            found = index.slots(columns, len(keys))
+            assert found.tolist() == [slots.setdefault(key, len(slots)) for key in keys]
+            assert found.dtype == np.int32
+            found[:] = 0

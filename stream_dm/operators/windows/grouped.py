@@ -10,13 +10,14 @@ import pyarrow as pa
 from stream_dm.aggregates.base import AggregateCall
 from stream_dm.columns import Array
 from stream_dm.operators.base import Batch, Operator, Times
+from stream_dm.operators.row_codes import Codes
 from stream_dm.operators.windows.calls import Calls
 from stream_dm.operators.windows.tape import CURSOR, EMITTED, LARGE, MAIN, Tape
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
 
-# A tape of this many instructions stays in the cache while each aggregate runs it.
-_ROOM = 1 << 15
+# A tape of this many instructions holds a usual step, and stays in the cache while each aggregate runs it.
+_ROOM = 1 << 17
 
 
 class Results(NamedTuple):
@@ -73,10 +74,10 @@ class GroupedWindow(Operator):
                     for call, column in zip(self._calls.distinct, prepared, strict=True)
                 ]
                 if tape.used[EMITTED]:
-                    emitted.append(tape.emitted[: tape.used[EMITTED]].T.copy())
+                    emitted.append(tape.emitted[:, : tape.used[EMITTED]].copy())
                     results.append(columns)
             elif not done:
-                self._tape = Tape.blank(4 * len(tape.emitted))
+                self._tape = Tape.blank(4 * tape.emitted.shape[1])
         if not emitted:
             return None
         slots, starts, ends = np.concatenate(emitted, axis=1)
@@ -89,15 +90,15 @@ class GroupedWindow(Operator):
 
     def _in_order(self, results: Results) -> pa.RecordBatch:
         """The rows in (end, key) order, from results whose ends never fall."""
-        distinct, which = _distinct(results.slots, self._keys.size)
-        ranks = np.empty(len(distinct), np.int64)
-        ranks[self._keys.order(distinct)] = np.arange(len(distinct))
-        windows = np.zeros(len(which), np.int64)
-        np.cumsum(results.ends[1:] != results.ends[:-1], out=windows[1:])
-        order = np.argsort(windows * len(distinct) + ranks[which])
-        keys = [column.take(which[order]) for column in self._keys.keys(distinct)]
-        columns = [column.take(order) for column in results.columns]
-        return self._rows(keys, results.starts[order], results.ends, columns)
+        slots, starts, ends, columns = results
+        if ends[0] == ends[-1]:
+            order = self._keys.order(slots)
+        else:
+            distinct, which = _distinct(slots, self._keys.size)
+            ranks = np.empty(len(distinct), np.int64)
+            ranks[self._keys.order(distinct)] = np.arange(len(distinct))
+            order = Codes.of_runs(ends).then_by(Codes(ranks[which], len(distinct))).order()
+        return self._rows(self._keys.keys(slots[order]), starts[order], ends, [c.take(order) for c in columns])
 
     def _rows(self, keys: list[pa.Array], starts: Array, ends: Array, columns: list[pa.Array]) -> pa.RecordBatch:
         if not self.schema:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from stream_dm.aggregates.base import ADD, CLEAR, EMIT, MERGE, AggregateCall
 from stream_dm.columns import Array
-from stream_dm.jit import inline, kernel
+from stream_dm.jit import inline
 from stream_dm.operators.windows.grouped import GroupedWindow
 from stream_dm.operators.windows.tape import LARGE, MAIN, Tape, fits, write
 from stream_dm.state.arrays import grown
@@ -143,7 +143,7 @@ def unstack(panes: Panes, slot: int) -> None:
     panes.lists[slot, _FRONT] = panes.lists[slot, _STACKED] = 0
 
 
-@kernel
+@inline
 def _find_or_insert(panes: Panes, slot: int, number: int) -> int:
     lists, links, slices, pool = panes
     before, after = lists[slot, TAIL], 0
@@ -176,7 +176,7 @@ def can_close(panes: Panes, tape: Tape, slot: int) -> bool:
     return fits(tape, 5 * panes.lists[slot, _LENGTH] + 16)
 
 
-@kernel
+@inline
 def close(panes: Panes, slicing: Slicing, tape: Tape, slot: int, window: int) -> None:
     """Emits a window in which the key's first pane lies, and drops the panes that no later window covers."""
     lists, links, slices, pool = panes

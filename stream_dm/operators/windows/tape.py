@@ -23,12 +23,12 @@ class Tape(NamedTuple):
 
     @staticmethod
     def blank(room: int) -> "Tape":
-        return Tape(np.empty((2, room, 3), np.int32), np.empty((room, 3), np.int64), np.zeros(4, np.int64))
+        return Tape(np.empty((2, room, 3), np.int32), np.empty((3, room), np.int64), np.zeros(4, np.int64))
 
 
 @inline
 def fits(tape: Tape, instructions: int) -> bool:
-    return bool(max(tape.used[MAIN], tape.used[LARGE]) + instructions <= len(tape.emitted))
+    return bool(max(tape.used[MAIN], tape.used[LARGE]) + instructions <= tape.emitted.shape[1])
 
 
 @inline
@@ -42,8 +42,8 @@ def write(tape: Tape, lane: int, operation: int, cell: int, operand: int) -> Non
 
 @inline
 def note(tape: Tape, slot: int, start: int, end: int) -> None:
-    at = tape.used[EMITTED]
+    at = np.uint64(tape.used[EMITTED])
     tape.used[EMITTED] += 1
-    tape.emitted[at, 0] = slot
-    tape.emitted[at, 1] = start
-    tape.emitted[at, 2] = end
+    tape.emitted[0, at] = slot
+    tape.emitted[1, at] = start
+    tape.emitted[2, at] = end

@@ -95,7 +95,7 @@ class TimeWindow(SlicedWindow):
         return super()._rows(keys, self._grid.instants(starts), self._grid.instants(ends), columns)
 
     def _release(self, slots: Array) -> None:
-        self._keys.release(slots[self._panes.lists[slots, HEAD] == 0])
+        self._keys.release(slots[self._panes.lists.take(slots, axis=0)[:, HEAD] == 0])
 
     def snapshot(self) -> State:
         active = self._active[: self._progress[_ACTIVE]]
