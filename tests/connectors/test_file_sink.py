@@ -12,9 +12,9 @@ from stream_dm_connectors.files import CONNECTOR
 SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string()})
 
 
-def opened(path, saved=None, last_step=0, schema=SCHEMA, durable=True, **options):
+def opened(path, saved=None, last_step=0, schema=SCHEMA, durable=True, reset=False, **options):
     sink = CONNECTOR.sink(str(path), CONNECTOR.sink_options.parse(options), schema)
-    sink.open(Resume("identity", durable, saved, last_step))
+    sink.open(Resume("identity", durable, saved, last_step, reset))
     return sink
 
 
@@ -125,3 +125,24 @@ def test_parquet_without_state_leaves_only_the_file(tmp_path):
     run(tmp_path / "out.parquet", [], durable=False)
     assert os.listdir(tmp_path) == ["out.parquet"]
     assert pq.read_table(tmp_path / "out.parquet").schema == SCHEMA
+
+
+def test_a_reset_parquet_sink_moves_the_earlier_file_aside(tmp_path):
+    path = tmp_path / "out.parquet"
+    run(path, [1])
+    run(path, [2], reset=True)
+    run(path, [3], reset=True)
+    ids = {file.name: pq.read_table(file)["id"].to_pylist() for file in tmp_path.glob("*.parquet")}
+    assert ids == {"out.1.parquet": [1], "out.2.parquet": [2], "out.parquet": [3]}
+
+
+def test_a_reset_parquet_sink_refuses_to_drop_rows_that_a_crash_left_unwritten(tmp_path):
+    path = tmp_path / "out.parquet"
+    saved = run(path, [1])
+    path.unlink()
+    sink = CONNECTOR.sink(str(path), CONNECTOR.sink_options.parse({}), SCHEMA)
+    with pytest.raises(StreamDmError, match="without --reset"):
+        sink.open(Resume("identity", durable=True, append=True))
+    sink.close()
+    run(path, [], saved=saved)
+    assert pq.read_table(path)["id"].to_pylist() == [1]

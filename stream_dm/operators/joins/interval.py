@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from stream_dm.operators.base import Batch, Operator, Reject, TimeColumn
@@ -11,6 +12,8 @@ from stream_dm.operators.joins.recent import Reach, RecentRows
 from stream_dm.operators.joins.side import Side
 from stream_dm.operators.merging import Merger, interleaved
 from stream_dm.state.base import State, nest, unnest
+
+_MISSED = "a row that it could have joined had already gone out, since the input was silent"
 
 
 class _ByInterval(Operator):
@@ -42,7 +45,8 @@ class _ByInterval(Operator):
         self._pairing = Pairing(self._left, self._right, outer, residual)
         self.schema = self._pairing.schema
         self._rights = RecentRows(self._right)
-        self._parts: dict[str, Merger | RecentRows] = {"rights": self._rights}
+        self._lefts = RecentRows(self._left)
+        self._parts: dict[str, Merger | RecentRows] = {"lefts": self._lefts, "rights": self._rights}
         self._prepare(residual)
 
     @abstractmethod
@@ -61,7 +65,10 @@ class _ByInterval(Operator):
 
 
 class IntervalJoin(_ByInterval):
-    """Each left row waits until its last partner can have come, and then goes out with all of them."""
+    """Each left row waits until its last partner can have come, and then goes out with all of them.
+
+    A silence lets it go sooner. It is then kept until the clock passes it, to tell which right rows missed it.
+    """
 
     @property
     def delay(self) -> int:
@@ -73,13 +80,25 @@ class IntervalJoin(_ByInterval):
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         right = self._right.matchable(self._right.admit(inputs[1]))
+        span, right_clock = self._behind + self._ahead, right.times.clock
+        if len(self._lefts.log):
+            self._reject_those_that_missed(right, span, reject)
         left, right = self._merger.step([self._left.admit(inputs[0], self.delay), right])
-        span = self._behind + self._ahead
+        if (early := int(left.places.searchsorted(right_clock))) < len(left):
+            self._lefts.add(self._left.matchable(left.take(np.arange(early, len(left)))))
+        self._lefts.expire(right_clock)
         self._rights.add(right)
         pairs = self._rights.partners(self._left, left, Reach(-span, 0, self._lower, self._upper))
         output = self._pairing.join(left, pairs, self._rights.log, reject)
         self._rights.expire(left.times.clock - span)
         return output
+
+    def _reject_those_that_missed(self, right: Batch, span: int, reject: Reject) -> None:
+        missed = np.zeros(len(right), np.bool_)
+        for rows, _ in self._lefts.partners(self._right, right, Reach(0, span, -self._upper, -self._lower)):
+            missed[rows] = True
+        if missed.any():
+            reject(self._right.as_given(right.take(np.flatnonzero(missed))), "late", _MISSED)
 
 
 class PromptIntervalJoin(_ByInterval):
@@ -90,7 +109,6 @@ class PromptIntervalJoin(_ByInterval):
 
     def _prepare(self, residual: Residual | None) -> None:
         self._parts["merger"] = self._merger = Merger([self._left.schema, self._right.schema])
-        self._parts["lefts"] = self._lefts = RecentRows(self._left)
         self._flipped = Pairing(self._left, self._right, False, residual, flipped=True)
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:

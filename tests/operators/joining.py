@@ -1,0 +1,73 @@
+"""Feeds an operator with several inputs, whose clocks go at their own paces."""
+
+import random
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP
+from stream_dm.operators.base import BEGINNING, END, Batch
+from tests.operators.driving import Driver, at
+
+
+def side(prefix, keys, times):
+    """Rows with the columns <prefix>id, <prefix>k and <prefix>t."""
+    columns = [pa.array(range(len(keys)), pa.int64()), pa.array(keys, pa.int64()), pa.array(times, TIMESTAMP)]
+    return pa.record_batch(columns, names=[f"{prefix}id", f"{prefix}k", f"{prefix}t"])
+
+
+def random_side(prefix, seed, count=300, late=0.0, lag=0):
+    """Rows with many equal times and some NULL keys, and their places."""
+    rng = np.random.default_rng([seed, ord(prefix)])
+    times = np.cumsum(rng.choice([0, 0, 1, 2, 30], count, p=[0.2, 0.2, 0.4, 0.18, 0.02]))
+    keys = [None if key == 0 else key for key in rng.integers(0, 6, count).tolist()]
+    return side(prefix, keys, times - (rng.random(count) < late) * rng.integers(1, 15, count)), times + lag
+
+
+def batch(rows, places, times):
+    return Batch(rows, np.asarray(places, np.int64), np.arange(len(rows)), times)
+
+
+class Joiner(Driver):
+    def feed(self, *inputs):
+        output = self.operator.step(inputs, self._reject)
+        output.rows.validate(full=True)
+        assert output.rows.schema == self.operator.schema
+        assert len(output.rows) == len(output.places) == len(output.origins)
+        assert (np.diff(output.places) >= 0).all()
+        assert (output.places >= self.promised).all()
+        assert output.times.now >= output.times.clock >= max([self.promised, *output.places[-1:]])
+        self.promised = output.times.clock
+        self.outputs.append(output)
+        return output
+
+
+def join_all(make, sides, seed=None):
+    """Feeds (rows, places) for each input: at once, or with a seed in random steps with restarts between."""
+    joiner, rng = Joiner(make), random.Random(seed)
+    clocks, last = [BEGINNING] * len(sides), max(places[-1] for _, places in sides)
+    while min(clocks) < END:
+        inputs = []
+        for number, (rows, places) in enumerate(sides):
+            old = clocks[number]
+            new = END if seed is None or old > last else max(old, -20) + rng.choice([0, 1, 2, 7, 40])
+            start, stop = places.searchsorted([old, new])
+            inputs.append(batch(rows[start:stop], places[start:stop], at(new)))
+            clocks[number] = new
+        assert joiner.feed(*inputs).times.ended == (min(clocks) == END)
+        if rng.random() < 0.2 and seed is not None:
+            joiner.restart()
+    return joiner
+
+
+def pairs(rows):
+    return list(zip(rows["lid"].to_pylist(), rows["rid"].to_pylist(), strict=True))
+
+
+def duckdb_pairs(join, left, right):
+    connection = duckdb.connect()
+    for name, rows in (("l", left), ("r", right)):
+        plain = pa.schema((field.name, pa.int64() if field.type == TIMESTAMP else field.type) for field in rows.schema)
+        connection.from_arrow(pa.table(rows.cast(plain))).create(name)
+    return connection.sql(f"SELECT lid, rid FROM l {join} ORDER BY lid, rid").fetchall()
