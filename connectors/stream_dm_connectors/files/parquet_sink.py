@@ -4,6 +4,8 @@ Parquet cannot be appended to, and is unreadable until it is closed. So rows gat
 file, which survives a crash, and the file is made from the spool, in one step, whenever the run stops.
 """
 
+import itertools
+import logging
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -48,6 +50,8 @@ class ParquetSink(Sink):
             if resume.saved:
                 self._spool.resume(resume.saved)
             else:
+                if resume.append:
+                    self._keep_earlier_rows()
                 self._spool.start_at(0)
             self._spool.drop_ahead()
         self._opened, self._durable = True, resume.durable
@@ -72,6 +76,19 @@ class ParquetSink(Sink):
                 if opened and not self._durable:
                     self._spool.path.unlink(missing_ok=True)
                 self._spool.close()
+
+    def _keep_earlier_rows(self) -> None:
+        """Moves the file of a sink that was reset out of the way."""
+        spool = self._spool.path.stat()
+        if spool.st_size and (not self._target.exists() or self._target.stat().st_mtime_ns < spool.st_mtime_ns):
+            raise StreamDmError(
+                f"{self._spool.path} holds rows that are not in {self.path} yet, as a run did not stop in order. "
+                "Run the earlier SQL once without --reset to write them, or delete that file to give them up."
+            )
+        if self._target.exists():
+            names = (self._target.with_stem(f"{self._target.stem}.{number}") for number in itertools.count(1))
+            aside = self._target.rename(next(name for name in names if not name.exists()))
+            logging.getLogger("stream_dm").warning("%s starts afresh. Its earlier rows are in %s.", self.path, aside)
 
     def _publish(self) -> None:
         partial = self._target.with_name(f".{self._target.name}.partial")
