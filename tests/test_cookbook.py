@@ -1,0 +1,76 @@
+"""Runs the cookbook's own SQL on stories in which it is plain who should be caught."""
+
+import re
+from pathlib import Path
+
+from stream_dm.plan.physical import Overrides
+from tests.running import at, read_lines, run, write_lines
+
+PAGE = (Path(__file__).parents[1] / "docs" / "cookbook.md").read_text()
+MINUTE, HOUR, DAY = 60, 3600, 86400
+
+
+def notifications(alert, *columns, **streams):
+    [sql] = [block for block in re.findall(r"(?s)```sql\n(.*?)```", PAGE) if f"CREATE ALERT {alert} " in block]
+    for name, rows in streams.items():
+        write_lines(f"{name}.jsonl", (row | {"ts": at(row["ts"])} for row in sorted(rows, key=lambda row: row["ts"])))
+    run(sql, overrides=Overrides({name: f"{name}.jsonl" for name in streams}, {alert: "alerts.jsonl"}))
+    return [tuple(row[column] for column in columns) for row in read_lines("alerts.jsonl")]
+
+
+def test_velocity(in_tmp):
+    burst = [{"id": n, "card": "stolen", "amount": 10, "ts": (57 + n) * MINUTE} for n in range(8)]
+    steady = [{"id": 100 + n, "card": "busy", "amount": 10, "ts": n * 121} for n in range(60)]
+    assert notifications("velocity", "alert_status", "card", "id", "payments", "spent", payments=burst + steady) == [
+        ("firing", "stolen", 5, 6, 60),
+        ("resolved", "stolen", 7, 8, 80),
+    ]
+
+
+def test_impossible_travel(in_tmp):
+    paris, versailles, new_york, online = (48.857, 2.352), (48.805, 2.12), (40.713, -74.006), (None, None)
+    trails = {
+        "flies": [(0, paris), (8 * HOUR, new_york)],
+        "nearby": [(0, paris), (1, versailles)],
+        "cloned": [(0, paris), (MINUTE, online), (HOUR, new_york)],
+        "at once": [(2 * HOUR, paris), (2 * HOUR, new_york)],
+    }
+    payments = [
+        {"id": n, "card": card, "lat": lat, "lon": lon, "ts": time}
+        for card, trail in trails.items()
+        for n, (time, (lat, lon)) in enumerate(trail)
+    ]
+    assert notifications("impossible_travel", "card", "km", "hours", payments=payments) == [
+        ("cloned", 5837, 1),
+        ("at once", 5837, 0),
+    ]
+
+
+def test_card_testing(in_tmp):
+    def attempts(terminal, cards=24, amount=1, approved=False, every=2):
+        same = {"terminal": terminal, "amount": amount}
+        return [same | {"card": f"c{n % cards}", "approved": approved or n < 6, "ts": n * every} for n in range(24)]
+
+    payments = [
+        *attempts("tested"),
+        *attempts("ticket machine", approved=True),
+        *attempts("one stubborn customer", cards=1),
+        *attempts("outage", amount=30),
+        *attempts("quiet", every=MINUTE),
+    ]
+    assert notifications("card_testing", "alert_status", "terminal", "cards", "declined", payments=payments) == [
+        ("firing", "tested", 24, 0.75),
+        ("resolved", "tested", 24, 0.75),
+    ]
+
+
+def test_terminal_risk(in_tmp):
+    skimmed = [{"id": day, "terminal": "skimmed", "amount": 5, "ts": day * DAY} for day in (0, 1, 9, 12, 45)]
+    large = [{"id": 100 + n, "terminal": "large", "amount": 5, "ts": n * 3 * HOUR} for n in range(120)]
+    disputed = {0: 8, 1: 10, 100: 8, 101: 10, 999: 10}
+    chargebacks = [{"payment": payment, "ts": day * DAY + 1} for payment, day in disputed.items()]
+    columns = ("id", "chargebacks", "terminal_risk")
+    # On day 9 only one chargeback is known, and by day 45 both are too old.
+    assert notifications("risky_terminal", *columns, payments=skimmed + large, chargebacks=chargebacks) == [
+        (12, 2, 0.5)
+    ]
