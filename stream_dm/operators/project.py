@@ -57,6 +57,17 @@ class Project(Operator):
         self._sent = pa.schema([("row number", pa.int64()), *sent])
         self._query: BatchQuery | None = None
         self._explanations: dict[int, BatchQuery] = {}
+        self.evaluated: Sequence[str] = ()
+        """The input columns in which an Evaluation hands it its `attempts`, if one does."""
+
+    @property
+    def computes(self) -> bool:
+        return bool(self._conditions or self._formulas)
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """Those that its expressions read."""
+        return list(self._aliases)
 
     def describe(self) -> str:
         outputs = (
@@ -72,7 +83,7 @@ class Project(Operator):
             return Batch.empty(self.schema, batch.times)
         kept = batch.with_rows(batch.rows.select(self._picked))
         computed: list[pa.Array] = []
-        if self._conditions or self._formulas:
+        if self.computes:
             numbers, computed = self._evaluate(batch, reject)
             if len(numbers) < len(batch):
                 kept = kept.take(numbers)
@@ -90,8 +101,11 @@ class Project(Operator):
 
     def _evaluate(self, batch: Batch, reject: Reject) -> tuple[Array, list[pa.Array]]:
         """The numbers of the rows that go on, and the value of each formula in them."""
-        self._query = self._query or BatchQuery(self._sql(), self._sent)
-        result = self._query(self._to_send(batch))
+        if self.evaluated:
+            result = self._handed(batch.rows)
+        else:
+            self._query = self._query or BatchQuery(self._sql(), self._sent)
+            result = self._query(self._to_send(batch))
         # Each attempt is NULL where it failed.
         attempts = result.columns[1:]
         if any(attempt.null_count for attempt in attempts):
@@ -105,35 +119,36 @@ class Project(Operator):
         computed = [attempt.field(0) for attempt in result.columns[1 + bool(self._conditions) :]]
         return values(result.column(0), np.int64), computed
 
+    def _handed(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """What its own query would give."""
+        attempts, numbers = rows.select(self.evaluated), np.arange(len(rows))
+        if self._conditions:
+            numbers = np.flatnonzero(flags(attempts.column(0).fill_null(True)))
+            attempts = attempts.take(numbers)
+        return attempts.add_column(0, "row number", pa.array(numbers))
+
     def _to_send(self, batch: Batch) -> pa.RecordBatch:
         columns = [pa.array(np.arange(len(batch))), *(batch.rows[name] for name in self._aliases)]
         return pa.RecordBatch.from_arrays(columns, schema=self._sent)
 
+    @property
+    def attempt_types(self) -> list[pa.DataType]:
+        return [pa.bool_()] * bool(self._conditions) + [pa.struct({"v": formula.type}) for formula in self._formulas]
+
+    def attempts(self, aliases: Mapping[str, str]) -> list[str]:
+        """SQL for the verdict on any row, if it has conditions, and for each formula. A failure gives NULL."""
+        attempts = [_attempt(formula, aliases) for formula in self._formulas]
+        if not self._conditions:
+            return attempts
+        verdict = _verdict(self._conditions, aliases)
+        return [verdict, *(f"CASE WHEN {verdict} THEN {attempt} END" for attempt in attempts)]
+
     def _sql(self) -> str:
-        # The struct tells a failure from a NULL result.
-        attempts = [
-            self._if_castable(
-                formula, f"TRY(struct_pack(v := CAST({self._text(formula)} AS {sql_type(formula.type)})))"
-            )
-            for formula in self._formulas
-        ]
+        attempts = [_attempt(formula, self._aliases) for formula in self._formulas]
         if not self._conditions:
             return f'SELECT "row number", {", ".join(attempts)} FROM batch'
-        # Unlike AND, CASE promises an order. It also keeps DuckDB from handing the filter to Arrow.
-        verdict = "TRUE"
-        for condition in reversed(self._conditions):
-            verdict = self._if_castable(condition, f"CASE WHEN {self._text(condition)} THEN {verdict} ELSE FALSE END")
-        selected = ", ".join([f"TRY({verdict})", *attempts])
-        return f'SELECT "row number", {selected} FROM batch WHERE coalesce(TRY({verdict}), TRUE)'
-
-    def _if_castable(self, formula: Formula, sql: str) -> str:
-        casts = ((quote_name(self._aliases[name]), kind) for name, kind in formula.casts)
-        tests = " AND ".join(f"({text} IS NULL OR TRY_CAST({text} AS {kind}) IS NOT NULL)" for text, kind in casts)
-        return f"CASE WHEN {tests} THEN {sql} END" if tests else sql
-
-    def _text(self, formula: Formula) -> str:
-        parts = enumerate(formula.parts)
-        return "".join(quote_name(self._aliases[part]) if index % 2 else part for index, part in parts)
+        verdict = _verdict(self._conditions, self._aliases)
+        return f'SELECT "row number", {", ".join([verdict, *attempts])} FROM batch WHERE coalesce({verdict}, TRUE)'
 
     def _explain(self, failures: Batch, culprits: Array) -> pa.Array:
         """For each row, the expression that failed and the values that it was given."""
@@ -154,3 +169,58 @@ class Project(Operator):
             value = f"left(CAST({quote_name(self._aliases[name])} AS VARCHAR), {_SHOWN_CHARACTERS})"
             pieces += [quote_text(f"{',' if index else ' for'} {name} = "), f"coalesce({value}, 'NULL')"]
         return f"SELECT concat({', '.join(pieces)}) FROM batch"
+
+
+class Evaluation(Operator):
+    """Computes the expressions of several Projects on one input in one call, and hands them on as more columns.
+
+    It drops no row, so one Project's failure is nothing to another.
+    """
+
+    def __init__(self, schema: pa.Schema, projects: Sequence[Project]) -> None:
+        read = dict.fromkeys(name for project in projects for name in project.columns)
+        self._aliases = {name: f"column {index}" for index, name in enumerate(read)}
+        self._sent = pa.schema((alias, schema.field(name).type) for name, alias in self._aliases.items())
+        fields: dict[str, pa.Field] = {}
+        unlike_any = max(schema.names, key=len, default="")
+        for project in projects:
+            attempts = project.attempts(self._aliases)
+            for attempt, kind in zip(attempts, project.attempt_types, strict=True):
+                fields.setdefault(attempt, pa.field(f"{unlike_any} {len(fields)}", kind))
+            project.evaluated = [fields[attempt].name for attempt in attempts]
+        self._sql = f"SELECT {', '.join(f'{sql} AS a{index}' for index, sql in enumerate(fields))} FROM batch"
+        self._query: BatchQuery | None = None
+        self.schema = pa.schema([*schema, *fields.values()])
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        if not len(batch):
+            return Batch.empty(self.schema, batch.times)
+        self._query = self._query or BatchQuery(self._sql, self._sent)
+        attempts = self._query(batch.rows.select(list(self._aliases)).rename_columns(self._sent.names))
+        return batch.with_rows(pa.RecordBatch.from_arrays([*batch.rows.columns, *attempts.columns], schema=self.schema))
+
+
+def _attempt(formula: Formula, aliases: Mapping[str, str]) -> str:
+    # The struct tells a failure from a NULL result.
+    attempt = f"TRY(struct_pack(v := CAST({_text(formula, aliases)} AS {sql_type(formula.type)})))"
+    return _if_castable(formula, aliases, attempt)
+
+
+def _verdict(conditions: Sequence[Formula], aliases: Mapping[str, str]) -> str:
+    # Unlike AND, CASE promises an order. It also keeps DuckDB from handing the filter to Arrow.
+    verdict = "TRUE"
+    for condition in reversed(conditions):
+        test = f"CASE WHEN {_text(condition, aliases)} THEN {verdict} ELSE FALSE END"
+        verdict = _if_castable(condition, aliases, test)
+    return f"TRY({verdict})"
+
+
+def _if_castable(formula: Formula, aliases: Mapping[str, str], sql: str) -> str:
+    casts = ((quote_name(aliases[name]), kind) for name, kind in formula.casts)
+    tests = " AND ".join(f"({text} IS NULL OR TRY_CAST({text} AS {kind}) IS NOT NULL)" for text, kind in casts)
+    return f"CASE WHEN {tests} THEN {sql} END" if tests else sql
+
+
+def _text(formula: Formula, aliases: Mapping[str, str]) -> str:
+    return "".join(quote_name(aliases[part]) if index % 2 else part for index, part in enumerate(formula.parts))

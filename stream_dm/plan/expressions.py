@@ -38,6 +38,13 @@ class Column:
     """For people only."""
 
 
+class Constant(str):
+    """A part of an expression's SQL that is the same in every row."""
+
+    shown: str
+    """As it stands in the expression's text."""
+
+
 @dataclass(frozen=True)
 class Expression:
     output: Column
@@ -47,10 +54,11 @@ class Expression:
     """Safe to show."""
     casts: tuple[tuple[Column, str], ...] = field(default=(), compare=False)
     """As in Formula."""
+    may_fail: bool = field(default=True, compare=False)
 
     @staticmethod
     def of(column: Column) -> "Expression":
-        return Expression(column, (column,), column.name)
+        return Expression(column, (column,), column.name, may_fail=False)
 
     @property
     def columns(self) -> tuple[Column, ...]:

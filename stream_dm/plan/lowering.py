@@ -1,7 +1,7 @@
 """The logical plan to operators. Each node lowers itself; this gives columns their names and fuses scalar work."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -10,6 +10,7 @@ from stream_dm.operators.project import Project
 from stream_dm.plan.expressions import Column, Expression, digest
 from stream_dm.plan.logical.base import Logical, Roots, readers, wanted_columns
 from stream_dm.plan.physical import Destination, Node, Plan, Stream
+from stream_dm.plan.siblings import fuse_siblings
 
 # Past these, fusing stops: an expression that uses another twice doubles with every view.
 _MOST_FUSED_PARTS = 200
@@ -68,7 +69,10 @@ class Lowering:
             if node in self._roots:
                 self.results[node.statement] = edge.source
             edges[node] = self._settled(node, edge, self.wanted[node]) if len(its_readers) > 1 else edge
-        return Plan(tuple(self.streams), tuple(self._nodes), tuple(self.destinations))
+        nodes, new = fuse_siblings(self._nodes)
+        self.results = {name: new.get(source, source) for name, source in self.results.items()}
+        destinations = (replace(end, input=new.get(end.input, end.input)) for end in self.destinations)
+        return Plan(tuple(self.streams), tuple(nodes), tuple(destinations))
 
     def add(
         self,

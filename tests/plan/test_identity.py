@@ -3,6 +3,7 @@
 import pytest
 
 from stream_dm.plan.compile import compile_plan
+from stream_dm.plan.heirs import inherited, is_carried_on
 from tests.plan.driver import TOPIC, plan_of
 
 PIPELINE = f"""{TOPIC}
@@ -73,7 +74,64 @@ def test_nodes_that_compute_the_same_are_shared_or_told_apart(optimize):
     sql = "".join(query.format(call) for call in ("sum(x)", "sum(x)", "max(x)", "max(x + 1)"))
     sql += "".join(f"CREATE MODEL {name} ON s USING kmeans FEATURES (x);" for name in "ab")
     found = [node.identity for node in compile_plan(TOPIC + sql, "q.sql", optimize=optimize).nodes if node.identity]
-    assert len(set(found)) == len(found) == (4 if optimize else 6)
+    assert len(set(found)) == len(found) == (3 if optimize else 6)
+
+
+def saved_by(plan):
+    return {n.identity: {"statement": n.statement, "parts": n.parts} for n in plan.nodes if n.identity}
+
+
+def minutes(name, calls):
+    window = "TUMBLE(s, ts, INTERVAL '1' MINUTE)"
+    return f"CREATE SINK {name} INTO '{name}.jsonl' AS SELECT {calls} FROM {window} GROUP BY window_start;"
+
+
+def test_windows_stay_merged_when_one_gets_an_argument_that_cannot_fail():
+    before = saved_by(plan_of(minutes("a", "count(*)") + minutes("b", "sum(x)")))
+    after = saved_by(plan_of(minutes("a", "count(*)") + minutes("b", "sum(x), max(x * 2) FILTER (WHERE k = 'a')")))
+    ((identity, old),) = before.items()
+    assert after.keys() == {identity}
+    assert set(old["parts"]) < set(after[identity]["parts"])
+
+
+FRAMES = "SELECT {} sum(x) OVER (PARTITION BY k) FROM s;"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            minutes("a", "count(*)") + minutes("b", "sum(x)"),
+            minutes("a", "count(*)") + minutes("b", "sum(x), max(n+1)"),
+        ),
+        (minutes("a", "sum(n + 1)"), minutes("b", "count(*)") + minutes("a", "sum(n + 1)")),
+        (FRAMES.format(""), FRAMES.format("min(x) OVER (PARTITION BY n),") + FRAMES.format("")),
+    ],
+    ids=["split", "a query above", "a frame after another"],
+)
+def test_nodes_that_are_kept_apart_inherit_the_state_of_their_own_calls(old, new):
+    saved, plan = saved_by(plan_of(old)), plan_of(new)
+    heirs = inherited(plan.nodes, saved)
+    assert len(heirs) == 2
+    assert all(is_carried_on(identity, facts["parts"], heirs) for identity, facts in saved.items())
+    assert not is_carried_on(next(iter(saved)), ["another call"], heirs)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        "SELECT a.ts, a.x, b.n FROM s a JOIN s b ON a.k = b.k AND b.ts BETWEEN a.ts AND a.ts + INTERVAL 1 HOUR",
+        "SELECT a.ts, a.x, b.n FROM s a ASOF JOIN s b ON a.k = b.k AND a.ts > b.ts",
+        "SELECT ts, x, t.n FROM s JOIN t USING (k)",
+        "SELECT ts, x, n FROM s UNION ALL SELECT ts, -x, n FROM s",
+        "SELECT window_end AS ts, x, n FROM TUMBLE(s, ts, INTERVAL 1 HOUR)",
+    ],
+)
+def test_another_reader_of_held_rows_changes_no_identity(view):
+    first = f"""CREATE TABLE t (k TEXT PRIMARY KEY, n INT) FROM 't.csv'; CREATE VIEW v AS {view};
+        CREATE SINK a INTO 'a.jsonl' AS SELECT x FROM v WHERE x > 0;"""
+    second = "SELECT sum(n) FROM TUMBLE(v, ts, INTERVAL 1 DAY) GROUP BY window_end"
+    assert saved_by(plan_of(first)).keys() < saved_by(plan_of(first + second)).keys()
 
 
 def test_a_stream_is_known_by_its_topic_or_path():

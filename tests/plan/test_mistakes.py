@@ -13,6 +13,7 @@ from stream_dm.plan.compile import compile_plan
 from tests.plan.driver import FILE, TOPIC, plan_of
 
 MINUTES = "TUMBLE(s, ts, INTERVAL 1 MINUTE)"
+TABLE = "CREATE TABLE t (k TEXT PRIMARY KEY) FROM 't.csv';"
 
 # » marks where the caret must point.
 MISTAKES = {
@@ -81,6 +82,31 @@ MISTAKES = {
     "CREATE VIEW v AS SELECT x AS Distance FROM s; CREATE MODEL m ON »v USING kmeans FEATURES (*)": "RENAME",
     "CREATE ALERT a BY (»kk) AS SELECT k FROM s": "Did you mean k?",
     "CREATE ALERT a AS SELECT k FROM s; SELECT * FROM »a": "cannot be read",
+    "SELECT a.id FROM s a JOIN »s b USING (k)": "AND b.ts BETWEEN a.ts - INTERVAL",
+    "SELECT a.id FROM s a, »s b WHERE b.ts < a.ts": "keep every row for ever",
+    "SELECT a.id FROM s a JOIN (SELECT »k FROM s) b USING (k)": "no time column",
+    "SELECT 1 FROM s JOIN »s USING (ts)": "alias",
+    "SELECT »id FROM s a JOIN s b USING (ts)": "a.id or b.id",
+    "SELECT 1 FROM s a FULL JOIN »s b USING (ts)": "LEFT JOIN each way",
+    "SELECT 1 FROM s a ASOF JOIN »s b ON a.ts <= b.ts": "a.ts >= b.ts",
+    "SELECT 1 FROM s a ASOF JOIN s b ON a.ts > b.ts AND »a.x > b.x": "Put this in WHERE",
+    f"{TABLE} SELECT »* FROM t": "joining a stream to it",
+    f"{TABLE} SELECT 1 FROM t LEFT JOIN »s USING (k)": "only the stream's rows",
+    "CREATE TABLE »t (k TEXT) FROM 't.csv'": "PRIMARY KEY",
+    "CREATE TABLE t (key TEXT, PRIMARY KEY (»kee)) FROM 't.csv'": "Did you mean key?",
+    "CREATE STREAM t (»k TEXT PRIMARY KEY) FROM 't.csv'": "CREATE TABLE",
+    "SELECT k FROM s UNION SELECT »k FROM s": "UNION ALL",
+    "SELECT k FROM s UNION ALL SELECT »k, x FROM s": "as many",
+    "SELECT k FROM s UNION ALL SELECT »x FROM s": "CAST one",
+    "SELECT k FROM s ORDER BY »x": "Rank the rows of each window",
+    "SELECT »rank() OVER (ORDER BY x) FROM s": "PARTITION BY window_end",
+    "SELECT DISTINCT ON (»k) x FROM s": "WITHIN INTERVAL",
+    "SELECT »k.* FROM s": "this is TEXT",
+    "CREATE MODEL m ON s USING naive_bayes FEATURES (x) LABEL k FROM s USING (id) »DEFAULT 'a'": "WITHIN",
+    "CREATE MODEL m ON s USING »frequent_itemsets FEATURES (tags)": "a stream that has none",
+    "CREATE MODEL m ON s USING »frequent_itemsets(slide => 5) FEATURES (tags)": "every basket",
+    "»DROP VIEW v": "Delete the statement",
+    "DESCRIBE »ss": "Did you mean s?",
     "CREATE METRIC »m AS SELECT k FROM s": "named value",
 }
 

@@ -157,6 +157,23 @@ def test_queries_in_one_file_give_what_each_gives_alone():
         assert together[f"select_{number}"] == execute(compile_plan(FILE + query, "q.sql"), rows)[0]["select_1"]
 
 
+def test_a_row_that_fails_in_one_query_counts_in_the_others():
+    rows = events()
+    queries = [
+        f"SELECT window_start, count(*) FROM {MINUTES} GROUP BY 1",
+        f"SELECT window_start, count(*), sum(n * 1000000000) FROM {MINUTES} GROUP BY 1",
+        f"SELECT window_start, sum(x * 2) FILTER (WHERE k = 'a') FROM {MINUTES} GROUP BY 1",
+        "SELECT id, n * 1000000000 FROM s WHERE n < 3",
+        "SELECT id FROM s WHERE x > 0 AND n * 1000000000 > 0",
+    ]
+    plan = compile_plan(FILE + ";".join(queries), "q.sql")
+    assert [node.kind for node in plan.nodes if node.kind != "project"] == ["evaluate", "window", "window"]
+    together, dead = execute(plan, rows, 50)
+    alone = [execute(compile_plan(FILE + query, "q.sql"), rows) for query in queries]
+    assert list(together.values()) == [outputs["select_1"] for outputs, _ in alone]
+    assert sum(len(letters[0]) for letters in dead) == sum(len(letters[0]) for _, own in alone for letters in own) > 0
+
+
 def test_emit_every_ends_with_the_totals():
     rows = events()
     sql = "SELECT k, count(*) AS c FROM s GROUP BY ALL EMIT EVERY INTERVAL 1 HOUR"

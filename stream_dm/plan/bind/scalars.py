@@ -1,5 +1,6 @@
 """Syntax trees whose names are resolved, to typed expressions and constants."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from decimal import Decimal
 from itertools import islice
@@ -10,8 +11,9 @@ from sqlglot import exp
 from stream_dm.duck import sql_type
 from stream_dm.errors import did_you_mean
 from stream_dm.options import parse_duration
+from stream_dm.plan.bind.certainty import cannot_fail
 from stream_dm.plan.bind.functions import FRAME_FUNCTIONS, check_construct, function_name, is_aggregate
-from stream_dm.plan.expressions import Column, Expression, as_users_write, digest, type_name
+from stream_dm.plan.expressions import Column, Constant, Expression, as_users_write, digest, type_name
 from stream_dm.plan.probe import ProbeFailure, type_of, value_of
 from stream_dm.sql.dialect import Reference, arguments_given, to_sql
 from stream_dm.sql.errors import SqlError, blame, offset_of
@@ -39,6 +41,8 @@ _EAGER = (
     exp.LTE,
 )
 _MOST_PROBES = 50
+# Any expression can stand in the place of one of their operands.
+_OPERATIONS = (exp.Binary, exp.Unary, exp.Anonymous, exp.Case, exp.If, exp.In, exp.Between, exp.Cast)
 
 
 class Scalars:
@@ -82,7 +86,8 @@ class Scalars:
         lineage, parts, text = self.lineages(tree)[id(tree)], self._parts(tree), self.text(tree)
         if lineage not in self._types:
             self._types[lineage] = self._type(tree, parts)
-        return Expression(Column(lineage, self._types[lineage], name or text), parts, text, self._casts(tree))
+        output = Column(lineage, self._types[lineage], name or text)
+        return Expression(output, self._marked(tree), text, self._casts(tree), not cannot_fail(tree, self._columns))
 
     def condition(self, tree: exp.Expr) -> Expression:
         expression = self.expression(tree)
@@ -152,7 +157,26 @@ class Scalars:
             found[id(node)] = lineage
         return found
 
-    def _parts(self, tree: exp.Expr) -> tuple[str | Column, ...]:
+    def _marked(self, tree: exp.Expr) -> tuple[str | Column, ...]:
+        """Its parts, with each largest operation on constants as a Constant."""
+        root = exp.Paren(this=tree.copy())
+        varying = {id(node) for node in _ancestors(root.find_all(Reference, exp.Collate))}
+        constants: dict[str, Constant] = {}
+        stack = [root.this]
+        while stack:
+            node = stack.pop()
+            if not isinstance(node, _OPERATIONS) or isinstance(node, exp.Dot | exp.Escape):
+                continue
+            if id(node) in varying or isinstance(node, exp.Paren | exp.If | exp.Neg) or not _stands_alone(node):
+                stack += node.iter_expressions()
+            elif not (isinstance(node, exp.Cast) and isinstance(node.this, exp.Literal | exp.Null)):
+                key = str(len(constants))
+                constants[key] = Constant(self._parts(node)[0])
+                constants[key].shown = to_sql(node)
+                node.replace(Reference(this=key))
+        return self._parts(root.this, constants)
+
+    def _parts(self, tree: exp.Expr, constants: Mapping[str, Constant] = {}) -> tuple[str | Column, ...]:
         tree = tree.copy()
         for node in tree.find_all(exp.Literal, exp.DataType):
             if node.is_string:
@@ -161,7 +185,7 @@ class Scalars:
                 node.set("this", exp.DType.TIMESTAMPTZ)
                 node.set("expressions", None)
         pieces = to_sql(tree).split("\0")
-        return tuple(self._columns[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+        return tuple(constants.get(p) or self._columns[p] if index % 2 else p for index, p in enumerate(pieces))
 
     def _casts(self, tree: exp.Expr) -> tuple[tuple[Column, str], ...]:
         casts = []
@@ -231,6 +255,17 @@ def _require_scalar(tree: exp.Expr) -> None:
             raise SqlError(f"The aggregate {name}() cannot be used here. Use HAVING, or compute it in a view.", node)
         if name == "unnest":
             raise SqlError("unnest() can stand only in the SELECT list or in FROM.", node)
+
+
+def _ancestors(nodes: Iterable[exp.Expr]) -> Iterator[exp.Expr]:
+    """The nodes and all above them, once each."""
+    seen = set()
+    for start in nodes:
+        node: exp.Expr | None = start
+        while node is not None and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            node = node.parent
 
 
 def _is_guarded(node: exp.Expr) -> bool:

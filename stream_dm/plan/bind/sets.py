@@ -69,7 +69,7 @@ def _aligned(context: Context, inputs: Sequence[Relation], operation: exp.Expr) 
         by_name = [{field.name.lower(): field for field in relation.visible} for relation in inputs]
         given = [[fields.get(name.lower()) for name in names] for fields in by_name]
     if other := next((fields for fields in given if len(fields) != len(names)), None):
-        raise SqlError(f"One side has {len(names)} columns and another has {len(other)}. They must be as many.", at)
+        raise SqlError(f"The sides have {len(names)} and {len(other)} columns, and must have as many.", at)
     columns = [
         in_one_type(scalars, [scalars.value(field.column, at) if field else exp.Null() for field in fields])
         for fields in zip(*given, strict=True)

@@ -44,7 +44,7 @@ def bind_stream(context: Context, statement: CreateStream, overrides: Overrides,
     with given.blame(place.at):
         source = place.connector.source(place.url, options)
     with blame(statement.name):
-        decoder = Decoder(name, declared, declared.names, format_options, source.format, *[key] * bool(key))
+        decoder = Decoder(name, declared, declared.names, format_options, source.format, key)
     identity = _identity(place.url)
     stream = Stream(
         name, place.shown, identity, source, decoder, (), None, declared, None, delay, time_options, None, key

@@ -52,7 +52,10 @@ class Compute(Logical):
 
     @property
     def signature(self) -> Hashable:
-        return frozenset(self.expressions)
+        return frozenset(expression for expression in self.expressions if expression.may_fail)
+
+    def merged(self, other: Self) -> Self:
+        return replace(self, expressions=tuple(dict.fromkeys((*self.expressions, *other.expressions))))
 
     def pruned(self, wanted: Collection[Column]) -> Self | None:
         kept = tuple(expression for expression in self.expressions if expression.output in wanted)

@@ -70,7 +70,7 @@ class Scan(Logical):
                 self.declared.names,
                 self.format,
                 self.stream.source.format,
-                *[key] * bool(key),
+                key,
             ),
             metadata=tuple(column.name for column in metadata),
             compute=compute,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from stream_dm.plan.logical.base import Roots
 from stream_dm.plan.rules.fold_constants import fold_constants
+from stream_dm.plan.rules.limit_ranks import limit_ranks
 from stream_dm.plan.rules.prune_columns import prune_columns
 from stream_dm.plan.rules.push_down_filters import push_down_filters
 from stream_dm.plan.rules.share_common_nodes import share_common_nodes
@@ -12,5 +13,6 @@ RULES: tuple[Callable[[Roots], Roots], ...] = (
     fold_constants,
     prune_columns,
     push_down_filters,
+    limit_ranks,
     share_common_nodes,
 )
