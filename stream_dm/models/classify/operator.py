@@ -1,6 +1,6 @@
-"""The operator for classifiers whose label comes with the row."""
+"""The operator for classifiers, whose labels come with their rows or later."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +11,15 @@ from stream_dm.models.base import ModelInput
 from stream_dm.models.classify.classifier import NO_REASON, Classifier
 from stream_dm.models.classify.evaluation import Evaluation
 from stream_dm.models.classify.labels import NO_LABEL, TRUE, LabelEncoder
+from stream_dm.models.classify.late.after import LabelsAfter
+from stream_dm.models.classify.late.feed import FedLabels
+from stream_dm.models.classify.late.schedule import Schedule
+from stream_dm.models.classify.late.waiting import Encoded, WaitingRows
 from stream_dm.models.classify.learner import ClassifierParameters
 from stream_dm.models.classify.loop import Events, Verdicts
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.keyed import KeyedModel, nullable
-from stream_dm.operators.base import Batch
+from stream_dm.operators.base import Batch, Reject
 
 _REASONS = 3
 _NAMES = pa.list_(pa.string())
@@ -23,9 +27,10 @@ _NAMES = pa.list_(pa.string())
 
 class ClassifierModel(KeyedModel):
     def __init__(self, parameters: ClassifierParameters, source: ModelInput) -> None:
-        if source.label is None:
+        feed = source.label_feed
+        if source.label is None and feed is None:
             raise UsageError("A classifier needs a LABEL to learn from.")
-        kind = source.schema.field(source.label).type
+        kind = (feed.schema.field(feed.column) if feed else source.schema.field(source.label)).type
         weights = parameters.class_weight
         self.labels = LabelEncoder(kind, weights if isinstance(weights, dict) else {})
         added = {
@@ -38,10 +43,24 @@ class ClassifierModel(KeyedModel):
             del added["probability"]
         super().__init__(source, FeatureEncoder(source.schema, source.features), added)
         self.classifier = Classifier(parameters, self.encoder, self.labels.boolean)
-        self.evaluation = Evaluation()
+        self.evaluation = Evaluation(self.labels.boolean)
         self.parts.update(labels=self.labels, classifier=self.classifier, evaluation=self.evaluation)
         self._names = pa.array([feature.name for feature in self.encoder.features], pa.string())
         self._reasons = _REASONS if source.outputs is None or "reasons" in source.outputs else 0
+        self._schedule = _schedule(source, self.labels)
+        self._waiting = WaitingRows(self.encoder.width)
+        if self._schedule:
+            self.parts.update(schedule=self._schedule, waiting=self._waiting)
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        if not self._schedule:
+            return super().step(inputs, reject)
+        batch, lessons = self._schedule.step(inputs)
+        rows = batch.rows
+        new = Encoded(self.encoder.encode(rows), self.slots(rows), self.learnable(rows), batch.places)
+        added = self.verdict_columns(self._waiting.teach(self, new, lessons))
+        self._waiting.drop_before(self._schedule.oldest)
+        return batch.with_rows(pa.RecordBatch.from_arrays([*rows.columns, *added], schema=self.schema))
 
     def added_columns(self, batch: Batch) -> list[pa.Array]:
         rows = batch.rows
@@ -49,7 +68,9 @@ class ClassifierModel(KeyedModel):
         weights = self.labels.weights(labels) * self.learnable(rows)
         events = Events(np.arange(len(batch)), self.slots(rows), np.ones(len(batch), np.bool_), labels, weights)
         verdicts = self.run(self.encoder.encode(rows), events)
-        self.evaluation.judge(labels, verdicts.predictions, verdicts.majorities, verdicts.previous)
+        self.evaluation.judge(
+            labels, verdicts.predictions, verdicts.majorities, verdicts.previous, verdicts.confidences, batch.places
+        )
         return self.verdict_columns(verdicts)
 
     def run(self, features: Array, events: Events) -> Verdicts:
@@ -63,7 +84,7 @@ class ClassifierModel(KeyedModel):
         return [*added, self._reason_names(verdicts)]
 
     def statistics(self) -> Mapping[str, float]:
-        return self.evaluation.statistics()
+        return self.evaluation.statistics() | (self._schedule.statistics() if self._schedule else {})
 
     def _reason_names(self, verdicts: Verdicts) -> pa.Array:
         if not self._reasons:
@@ -72,3 +93,11 @@ class ClassifierModel(KeyedModel):
         offsets = np.concatenate([[0], given.cumsum()[_REASONS - 1 :: _REASONS]]).astype(np.int32)
         names = self._names.take(verdicts.reasons[given])
         return pa.ListArray.from_arrays(offsets, names, _NAMES, mask=pa.array(verdicts.predictions == NO_LABEL))
+
+
+def _schedule(source: ModelInput, labels: LabelEncoder) -> Schedule | None:
+    if source.label_feed:
+        return FedLabels(source.label_feed, source.schema, source.time, labels)
+    if source.label and source.label_after:
+        return LabelsAfter(source.label, source.label_after, labels)
+    return None

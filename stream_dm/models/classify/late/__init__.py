@@ -1,0 +1,1 @@
+"""Labels that are known only some time after their rows were scored."""
