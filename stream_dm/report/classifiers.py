@@ -102,7 +102,7 @@ class ClassifierSection:
             passing = ranking.probabilities > _THRESHOLDS[at]
             hits, false_alarms = ranking.positives[passing].sum(), ranking.negatives[passing].sum()
             shares = _share(hits, hits + false_alarms), _share(hits, ranking.positives.sum())
-            lines.append([f"{_THRESHOLDS[at]:.2f}", f"{above[at]:,}", number(round(rates[at], 1)), *shares])
+            lines.append([f"{_THRESHOLDS[at]:.2f}", f"{above[at]:,}", f"{rates[at]:,.1f}", *shares])
         basis = f"From {counted(scored, 'scored row')}"
         if self._days:
             basis += f" in {number(self._days)} days" if self._days >= 1 else ", scaled up from less than a day"

@@ -17,7 +17,6 @@ _FIRST_SIZE = 125
 class Period:
     tally: Tally = field(default_factory=Tally)
     time_sum: float = 0.0
-    """NaN when the rows came without times."""
 
 
 class History:
@@ -28,7 +27,7 @@ class History:
         self._periods = [Period()]
         self._filled = 0
 
-    def add(self, outcomes: Outcomes, times: Array | None) -> None:
+    def add(self, outcomes: Outcomes, times: Array) -> None:
         judged = np.flatnonzero((outcomes.labels != NO_LABEL) & (outcomes.predictions != NO_LABEL))
         while len(judged):
             if self._filled == self.size:
@@ -36,7 +35,7 @@ class History:
             taken, judged = np.split(judged, [self.size - self._filled])
             period = self._periods[-1]
             period.tally.add(Outcomes(*(read_only(column[taken]) for column in outcomes)))
-            period.time_sum += np.nan if times is None else times[taken].sum(dtype=np.float64)
+            period.time_sum += times[taken].sum(dtype=np.float64)
             self._filled += len(taken)
 
     def periods(self) -> list[Period]:

@@ -56,12 +56,12 @@ class Report:
         if not (models := judged_models(monitor)):
             return
         figures = list(models.values())
-        head = [name if period == "overall" else period for name in models for period in periods(figures)]
+        head = [f"{name}\n{period}" for name in models for period in periods(figures)]
         caption = "Each row is judged on the score it got before its label was learned."
         if len(head) > len(models):
             caption += f" Recent means the last {RECENT_ROWS:,} of them."
         listing = table(["", *head], quality_rows(figures))
-        parts = [figure("Figures", listing, caption=caption, wide=True)]
+        parts = [figure("Figures", listing, caption=caption, wide=len(models) > 1)]
         rankings: dict[str, Ranking] = {}
         lines = {}
         for node, section in self._sections.items():

@@ -23,7 +23,7 @@ _PERIODS = {"overall": "", "recent": "recent_"}
 
 
 def judged_models(monitor: Monitor) -> dict[str, Figures]:
-    return {node.statement: c.statistics for node, c in monitor.nodes.items() if "judged_rows" in c.statistics}
+    return {node.statement: c.statistics for node, c in monitor.nodes.items() if "accuracy" in c.statistics}
 
 
 def periods(models: Sequence[Figures]) -> list[str]:
@@ -45,7 +45,7 @@ def quality_rows(models: Sequence[Figures]) -> list[list[str]]:
 
 def other_figures(figures: Figures) -> str:
     """Those that are not a classifier's quality, as a phrase."""
-    quality = _QUALITY if "judged_rows" in figures else {}
+    quality = _QUALITY if "accuracy" in figures else {}
     return ", ".join(
         f"{name.replace('_', ' ')} {value:{',' if isinstance(value, int) else '.4g'}}"
         for name, value in figures.items()

@@ -1,4 +1,4 @@
-"""Forecasts and detectors: each key's series, with its band and its flagged rows."""
+"""Forecasts, regressors and detectors: each key's series, with its band and its flagged rows."""
 
 from xml.etree.ElementTree import Element
 
@@ -29,10 +29,11 @@ class SeriesSection:
         self._flag = next((name for name in _FLAGS if name in added), None)
         self._scored = "score" in added
         self._timed, self._lag = has_event_time(source), source.time.lag if source.time else 0
-        features = numeric_features(source)
+        self._expected = [name for name in ("prediction", *_BAND) if name in added]
+        features = {source.label: source.label} if source.label else numeric_features(source)
         self._hidden_features = max(len(features) - _FEATURES, 0)
         self._plotted = dict(list(features.items())[:_FEATURES])
-        if not (self._flag and features):
+        if not (features and (self._flag or self._expected)):
             self._plotted[added[0]] = added[0]
         self._traces = {name: Traces(_KEYS) for name in self._plotted}
         self._keys = ChosenKeys(source.schema, source.keys)
@@ -53,8 +54,8 @@ class SeriesSection:
         self._rows_followed += len(kept)
         self._flags_by_key += np.bincount(slots[strengths > 0], minlength=_KEYS)
         band = np.full((len(_BAND), len(kept)), np.nan)
-        if self._flag == "lower":
-            band = np.array([drawable(batch.rows.column(name).take(kept)) for name in _BAND])
+        for at, name in enumerate(self._expected):
+            band[at] = drawable(batch.rows.column(name).take(kept))
         for name, column in self._plotted.items():
             values = drawable(batch.rows.column(column).take(kept))
             self._traces[name].add(slots, traces.single_rows(times, values, strengths, band))
@@ -64,8 +65,11 @@ class SeriesSection:
             return [note("No rows.")]
         slots = np.argsort(-self._flags_by_key[: len(self._keys)], kind="stable")[: _CHARTS // len(self._traces)]
         parts = [note(" ".join(self._remarks(len(slots))))]
-        names = {"value": "c0"} | ({"forecast and its band": "c1"} if self._flag == "lower" else {})
-        parts.append(legend(names | ({_FLAGS[self._flag]: "flag dot"} if self._flags and self._flag else {})))
+        names = dict.fromkeys(self._expected[:1], "c1")
+        if self._flag and self._flags:
+            names[_FLAGS[self._flag]] = "flag dot"
+        if names:
+            parts.append(legend({"value": "c0"} | names))
         return parts + [self._figure(name, int(slot)) for slot in slots for name in self._traces]
 
     def _strengths(self, rows: pa.RecordBatch) -> Array:
@@ -117,14 +121,15 @@ class SeriesSection:
         times = cells[traces.TIME]
         flagged = np.argsort(-cells[traces.STRENGTH], kind="stable")
         marks = cells[:, flagged[cells[traces.STRENGTH, flagged] > 0]]
-        # A young model's band can be so wide that it would flatten the series.
-        settled = cells[[traces.LOWER, traces.UPPER], len(times) // 10 :]
+        forecasts = _means(cells[traces.FORECAST_SUM], cells[traces.FORECASTS])
+        # A young model can be so far off that it would flatten the series.
+        settled = np.array([forecasts, cells[traces.LOWER], cells[traces.UPPER]])[:, len(times) // 10 :]
         y = axes.linear([cells[traces.LEAST], cells[traces.GREATEST], settled], most_ticks=5)
         x = axes.progress(np.append(times, marks[traces.FLAG_TIME]), self._timed, width // 90)
         chart = Chart(title, x, y, width, 210)
-        if self._flag == "lower":
+        if self._expected:
             chart.band(times, cells[traces.LOWER], cells[traces.UPPER], "c1")
-            chart.line(times, _means(cells[traces.FORECAST_SUM], cells[traces.FORECASTS]), "c1 thin")
+            chart.line(times, forecasts, "c1 thin")
         if (cells[traces.ROWS] > 1).any():
             chart.band(times, cells[traces.LEAST], cells[traces.GREATEST], "c0")
         chart.line(times, _means(cells[traces.SUM], cells[traces.ROWS]), "c0 thin")

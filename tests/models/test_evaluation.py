@@ -44,7 +44,7 @@ def by_definition(labels, predictions, majorities, previous, chances):
 
 def judged(columns, boolean=True):
     evaluation = Evaluation(boolean)
-    evaluation.judge(*columns)
+    evaluation.judge(*columns, np.arange(len(columns[0])))
     return evaluation
 
 
@@ -92,11 +92,11 @@ def test_cuts_restores_and_rows_that_cannot_be_judged_change_nothing():
     evaluation = Evaluation(True)
     for start, stop in pairwise(sorted([0, 0, 1, 3 * RECENT_ROWS, *random.integers(0, 3 * RECENT_ROWS, 12)])):
         saved = evaluation.snapshot()
-        evaluation.judge(*columns)
+        evaluation.judge(*columns, np.arange(len(columns[0])))
         evaluation = Evaluation(True)
         evaluation.restore(saved)
         evaluation.statistics()
-        evaluation.judge(*(column[start:stop] for column in columns))
+        evaluation.judge(*(column[start:stop] for column in columns), np.arange(start, stop))
     assert evaluation.statistics() == whole.statistics()
     assert evaluation.state_bytes() == Evaluation(True).state_bytes()
 

@@ -106,6 +106,18 @@ def test_a_band_is_compared_only_with_the_row_that_it_is_for(tmp_path, horizon):
     assert (counted, bool(page.tips), "one horizon before" in page.text) == (horizon == 1, horizon == 1, horizon > 1)
 
 
+def test_a_regressor_is_drawn_against_its_label_and_kept_out_of_the_classifiers_table(tmp_path):
+    page, run = reported(
+        tmp_path,
+        {"x": np.arange(50) / 50, "price": np.arange(50) / 25},
+        "x DOUBLE, price DOUBLE",
+        "CREATE MODEL fit ON input USING river(estimator => 'linear_model.LinearRegression') FEATURES (x) LABEL price;",
+    )
+    assert {"price", "prediction"} <= set(page.texts)
+    assert "Classifiers" not in page.texts
+    assert "model fit: mae " in summary(run, 1)
+
+
 def test_clusters_are_listed_with_the_feature_that_parts_them_first(tmp_path):
     random = np.random.default_rng(4)
     page, _ = reported(

@@ -18,28 +18,19 @@ class Evaluation:
     def __init__(self, boolean: bool) -> None:
         self._boolean = boolean
         self.overall = Tally()
-        self.watcher: Callable[[Outcomes, Array | None], None] | None = None
+        self.watcher: Callable[[Outcomes, Array], None] | None = None
         """Is shown everything that is judged, with its times."""
         self._recent = Outcomes._make([*np.full((4, RECENT_ROWS), NO_LABEL, np.int32), np.zeros(RECENT_ROWS)])
         self._next = 0
         self._figures: dict[str, float] | None = None
 
     def judge(
-        self,
-        labels: Array,
-        predictions: Array,
-        majorities: Array,
-        previous: Array,
-        confidences: Array | None = None,
-        times: Array | None = None,
+        self, labels: Array, predictions: Array, majorities: Array, previous: Array, confidences: Array, times: Array
     ) -> None:
         """The first four are label codes. Rows that lack a label or a prediction are left out.
 
-        AUC, average precision and log loss need the `Verdicts.confidences` that the rows were scored with.
-        Quality over time needs `times`: the places of the scored rows, not those of their labels.
+        `confidences` and `times` are those of the rows when they were scored, however late their labels came.
         """
-        if confidences is None:
-            confidences = np.full(len(labels), np.nan)
         codes = [read_only(np.asarray(column, np.int32)) for column in (labels, predictions, majorities, previous)]
         outcomes = Outcomes._make([*codes, read_only(confidences)])
         self.overall.add(outcomes)
