@@ -121,3 +121,6 @@ SELECT DISTINCT ON (k, g) * EXCLUDE (x) FROM s ORDER BY id;
 
 -- case: the fields of a struct
 SELECT id, p.* EXCLUDE (c) FROM (SELECT id, {'a': k, 'b': n + 1, 'c': x} AS p FROM s);
+
+-- case: the column of USING after a right join
+SELECT * FROM (SELECT ts, id FROM s) a RIGHT JOIN (SELECT g, ts FROM r) b USING (ts);

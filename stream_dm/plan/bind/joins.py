@@ -37,6 +37,8 @@ def bind_from(context: Context, query: exp.Select, read: Callable[[exp.Expr], Re
         source = join.this.this if isinstance(join.this, exp.Lateral) else join.this
         if isinstance(source, exp.Unnest):
             relation = _unnested(context, relation, join, source)
+        elif join.side == "RIGHT" and any(arguments_given(earlier) == ["this"] for earlier in joins[:index]):
+            raise SqlError("RIGHT JOIN cannot follow a comma. Write JOIN .. ON in the comma's place.", join.this)
         else:
             # A later RIGHT JOIN adds rows that WHERE must see.
             usable = not any(later.side == "RIGHT" for later in joins[index + 1 :])
@@ -61,9 +63,7 @@ def _join(context: Context, first: Relation, second: Relation, join: exp.Join, w
     if left.table:
         raise SqlError("A join needs a stream, and only the stream's rows can be kept without a match.", join.this)
     right = _as_right_side(context, left, with_bounds(context, right))
-    names = {name.name.lower() for name in join.args.get("using") or ()}
-    right_fields = [replace(f, qualified=f.qualified or f.hidden or f.name.lower() in names) for f in right.fields]
-    fields = (*right_fields, *left.fields) if swapped else (*left.fields, *right_fields)
+    fields = _fields(left, right, join, swapped)
     on = _own_conditions(context, left, right, fields, join)
     afterwards = _resolved(context, fields, where)
     two_sided = [condition for condition in afterwards.values() if side_of(right, condition) == "both"]
@@ -117,13 +117,30 @@ def _as_right_side(context: Context, left: Relation, right: Relation) -> Relatio
     )
 
 
+def _fields(left: Relation, right: Relation, join: exp.Join, swapped: bool) -> tuple[Field, ...]:
+    """In the order written. A name in USING means the left side's column, and stands where it first comes."""
+    using = {name.name.lower() for name in join.args.get("using") or ()}
+
+    def is_shared(field: Field) -> bool:
+        return field.name.lower() in using and not field.qualified
+
+    others = [replace(field, qualified=field.qualified or field.hidden or is_shared(field)) for field in right.fields]
+    if not swapped:
+        return (*left.fields, *others)
+    shared = {field.name.lower(): replace(field, table="") for field in left.fields if is_shared(field)}
+    first: list[Field] = []
+    for field in others:
+        first += [shared.pop(field.name.lower()), field] if field.name.lower() in shared else [field]
+    return (*first, *(replace(field, qualified=True) if is_shared(field) else field for field in left.fields))
+
+
 def _own_conditions(
     context: Context, left: Relation, right: Relation, fields: Sequence[Field], join: exp.Join
 ) -> list[exp.Expr]:
     if on := join.args.get("on"):
         return conjuncts(Names(context.scalars, fields).resolve(on))
     conditions: list[exp.Expr] = []
-    using = join.args.get("using") or ()
+    using = join.args.get("using") or []
     for name in using:
         column = name if isinstance(name, exp.Column) else exp.Column(this=name.copy())
         this, other = (Names(context.scalars, side.fields).resolve(column) for side in (left, right))

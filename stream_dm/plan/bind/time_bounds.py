@@ -60,7 +60,7 @@ def time_bounds(
 
 
 def without_between(conditions: Sequence[exp.Expr]) -> list[exp.Expr]:
-    found = []
+    found: list[exp.Expr] = []
     for condition in conditions:
         if isinstance(condition, exp.Between) and not condition.args.get("symmetric"):
             found.append(exp.GTE(this=exp.paren(condition.this), expression=exp.paren(condition.args["low"])))

@@ -150,7 +150,7 @@ def narrowed(
         kept = narrower[node] = narrow(node, wanted[node])
         for side, source in enumerate(node.inputs):
             wanted[source] |= (kept.needs(wanted[node], side) if kept else wanted[node]) & source.columns
-    return rewrite(roots, lambda node, inputs: kept.over(*inputs) if (kept := narrower[node]) else inputs[0])
+    return rewrite(roots, lambda node, inputs: new.over(*inputs) if (new := narrower[node]) else inputs[0])
 
 
 def in_lineage_order(columns: Iterable[Column]) -> list[Column]:

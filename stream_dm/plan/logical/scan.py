@@ -31,7 +31,8 @@ class Scan(Logical):
 
     @property
     def makes(self) -> Sequence[Column]:
-        return [*self.decoded, *self.metadata.values(), *filter(None, (self.time and self.time.output, self.deleted))]
+        optional = (self.time.output if self.time else None, self.deleted)
+        return [*self.decoded, *self.metadata.values(), *filter(None, optional)]
 
     @property
     def reads(self) -> Sequence[Column]:
