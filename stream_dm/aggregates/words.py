@@ -114,7 +114,7 @@ def _bytes_to_words(data: Array, offsets: Array, words: Array) -> None:
     for row in range(len(offsets) - 1):
         for start in range(offsets[row], offsets[row + 1], 7):
             length = min(7, offsets[row + 1] - start)
-            word = 0
+            word = np.int64(0)
             if start + 8 <= len(data):
                 for index in range(8):  # compiles to one load
                     word |= np.int64(data[np.uint64(start) + np.uint64(index)]) << (56 - 8 * index)

@@ -1,17 +1,20 @@
 """Top-N within a window, and ORDER BY and LIMIT on input that ends. Rows that tie stay in stream order."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from stream_dm.columns import Array
 from stream_dm.operators.base import BEGINNING, Batch, Operator, Reject, Times
 from stream_dm.operators.row_codes import Codes, SortKey, latest, run_starts
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.row_log import RowLog
 
 __all__ = ["SortAtEnd", "SortKey", "TopN"]
+
+Function: TypeAlias = Literal["row_number", "rank", "dense_rank"]
 
 _WORTH_TRIMMING = 4096
 
@@ -27,7 +30,7 @@ class TopN(Operator):
         schema: pa.Schema,
         keys: Sequence[str],
         order: Sequence[SortKey],
-        function: Literal["row_number", "rank", "dense_rank"],
+        function: Function,
         output: str,
         limit: int | None,
     ) -> None:
@@ -40,17 +43,7 @@ class TopN(Operator):
         if len(batch) == 0:
             return Batch.empty(self.schema, batch.times)
         groups = Codes.of_runs(batch.places).then(batch.rows, self._keys)
-        peers = groups.then(batch.rows, self._order)
-        order = peers.order()
-        if self._function == "row_number":
-            counted = np.arange(len(order))
-        else:
-            new_peers = run_starts(peers.numbers[order])
-            counted = latest(new_peers) if self._function == "rank" else np.cumsum(new_peers)
-        ranks = counted - counted[latest(run_starts(groups.numbers[order]))] + 1
-        if self._limit is not None:
-            kept = np.flatnonzero(ranks <= self._limit)
-            order, ranks = order[kept], ranks[kept]
+        order, ranks = _leaders(batch.rows, groups, self._order, self._function, self._limit)
         ranked = batch.take(order)
         return ranked.with_rows(pa.RecordBatch.from_arrays([*ranked.rows.columns, pa.array(ranks)], schema=self.schema))
 
@@ -95,8 +88,8 @@ class SortAtEnd(Operator):
         held.drop_before(held.end)
         if len(rows) == 0:
             return rows
-        codes = Codes(np.zeros(len(rows), np.int64), 1).then(rows, self._order)
-        return rows.take(codes.order()[: self._stop])
+        one_group = Codes(np.zeros(len(rows), np.int64), 1)
+        return rows.take(_leaders(rows, one_group, self._order, "row_number", self._stop)[0])
 
     def snapshot(self) -> State:
         return nest("held", self._held.snapshot()) | {"progress": np.array([self._seen, self._last_place])}
@@ -107,3 +100,30 @@ class SortAtEnd(Operator):
 
     def state_bytes(self) -> int:
         return self._held.state_bytes()
+
+
+def _leaders(
+    rows: pa.RecordBatch, groups: Codes, order: Sequence[SortKey], function: Function, limit: int | None
+) -> tuple[Array, Array]:
+    """The positions of the rows ranked up to `limit`, by group and rank, and their ranks."""
+    if limit and len(order) > 1:
+        # Only the rows that the first column leaves in the running are compared further.
+        near, _ = _leaders(rows, groups, order[:1], "rank" if function == "row_number" else function, limit)
+        rows = rows.select(list({key.column for key in order})).take(near)
+        positions, ranks = _ranked(rows, Codes(groups.numbers[near], groups.span), order, function)
+        positions = near[positions]
+    else:
+        positions, ranks = _ranked(rows, groups, order, function)
+    kept = slice(None) if limit is None else ranks <= limit
+    return positions[kept], ranks[kept]
+
+
+def _ranked(rows: pa.RecordBatch, groups: Codes, order: Sequence[SortKey], function: Function) -> tuple[Array, Array]:
+    peers = groups.then(rows, order)
+    positions = peers.order()
+    if function == "row_number":
+        counted = np.arange(len(positions))
+    else:
+        new_peers = run_starts(peers.numbers[positions])
+        counted = latest(new_peers) if function == "rank" else np.cumsum(new_peers)
+    return positions, counted - counted[latest(run_starts(groups.numbers[positions]))] + 1

@@ -44,12 +44,8 @@ class Codes(NamedTuple):
 
     def order(self) -> Array:
         """The stable permutation that sorts the rows."""
-        rows = len(self.numbers)
-        row_bits = rows.bit_length()
-        # Sorting the numbers with the row in their low bits is several times faster than a stable argsort.
-        tagged: Array = self._with_room_for(1 << row_bits).numbers << row_bits | np.arange(rows)
-        tagged.sort()
-        return tagged & ((1 << row_bits) - 1)
+        row_bits = len(self.numbers).bit_length()
+        return _order_by_high_bits(self._with_room_for(1 << row_bits).numbers << row_bits)
 
     def _with_room_for(self, factor: int) -> "Codes":
         return self if self.span * factor < _ROOM else _dense(self.numbers)
@@ -67,9 +63,21 @@ def latest(marks: Array) -> Array:
     return np.maximum.accumulate(np.arange(len(marks)) * marks)
 
 
+def _order_by_high_bits(numbers: Array) -> Array:
+    """Sorts with each row's position in place of the low bits, which is several times faster than an argsort."""
+    low = (1 << len(numbers).bit_length()) - 1
+    tagged: Array = numbers & ~low | np.arange(len(numbers))
+    tagged.sort()
+    return tagged & low
+
+
 def _dense(numbers: Array) -> Codes:
-    distinct, positions = np.unique(numbers, return_inverse=True)
-    return Codes(positions, len(distinct))
+    order = _order_by_high_bits(numbers)
+    # A stable sort takes linear time on what is nearly in order.
+    order = order[np.argsort(numbers[order], kind="stable")]
+    dense = np.empty_like(order)
+    dense[order], span = Codes.of_runs(numbers[order])
+    return Codes(dense, span)
 
 
 def _of_column(column: pa.Array, key: SortKey) -> Codes:

@@ -7,22 +7,20 @@ import numpy as np
 import pyarrow as pa
 
 from stream_dm.columns import Array, concat_rows
-from stream_dm.operators.base import Batch, Operator, Reject
-from stream_dm.operators.merging import Merger
+from stream_dm.operators.base import Batch, Reject
+from stream_dm.operators.merging import UnionAll
 from stream_dm.operators.row_codes import Codes, SortKey, run_starts
-from stream_dm.state.base import State
 
 
-class SetOperation(Operator):
+class SetOperation(UnionAll):
     """Compares the rows of two inputs that share a place. NULLs are equal.
 
     Of equal rows the earliest are kept. The output is in the order of place, then input, then the stream.
     """
 
     def __init__(self, schema: pa.Schema, kind: Literal["union", "intersect", "except"], all: bool) -> None:
-        self.schema = schema
+        super().__init__(schema, 2)
         self._kind, self._all = kind, all
-        self._merger = Merger([schema, schema])
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         left, right = self._merger.step(inputs)
@@ -51,13 +49,5 @@ class SetOperation(Operator):
             kept = np.minimum(left, right)
         else:
             kept = left - right if self._all else left * (right == 0)
-        return np.clip(kept, 0, None if self._all else 1)
-
-    def snapshot(self) -> State:
-        return self._merger.snapshot()
-
-    def restore(self, state: State) -> None:
-        self._merger.restore(state)
-
-    def state_bytes(self) -> int:
-        return self._merger.state_bytes()
+        copies: Array = np.clip(kept, 0, None if self._all else 1)
+        return copies
