@@ -44,6 +44,11 @@ def unique_names(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[C
     return names
 
 
+def numbered(columns: Iterable[Column]) -> dict[Column, str]:
+    """Names for rows that are saved by name, which a new alias does not change."""
+    return {column: f"column {number}" for number, column in enumerate(dict.fromkeys(columns), 1)}
+
+
 def schema_of(names: Mapping[Column, str]) -> pa.Schema:
     return pa.schema((name, column.type) for column, name in names.items())
 

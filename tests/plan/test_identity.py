@@ -134,6 +134,14 @@ def test_another_reader_of_held_rows_changes_no_identity(view):
     assert saved_by(plan_of(first)).keys() < saved_by(plan_of(first + second)).keys()
 
 
+def test_the_rows_that_a_union_holds_are_saved_alike_under_another_alias():
+    def union(alias):
+        plan = plan_of(f"SELECT x AS {alias} FROM s UNION ALL SELECT -x FROM s")
+        return [(node.identity, node.operator.schema) for node in plan.nodes if node.identity]
+
+    assert union("before") == union("after")
+
+
 def test_a_stream_is_known_by_its_topic_or_path():
     def identity(url):
         return plan_of("SELECT * FROM s", sources={"s": url}).streams[0].identity

@@ -11,7 +11,7 @@ from stream_dm.operators.base import Operator
 from stream_dm.options import Options, format_duration
 from stream_dm.plan.expressions import Column, Time, digest
 from stream_dm.plan.logical.base import Logical, names_of
-from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.plan.lowering import Edge, Lowering, numbered
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Model(Logical):
         edge = lowering.settled(self, edges[0], added.values())
         inputs, feed = [edge], None
         if self.feed:
-            inputs.append(lowering.named(self, edges[1], unique_names(self.feed.reads)))
+            inputs.append(lowering.named(self, edges[1], numbered(self.feed.reads)))
             feed = self.feed.named(edge.names, inputs[1].schema, inputs[1].names)
         node = lowering.add(self, self.operator(edge.schema, edge.names, feed), inputs, "model", self.identity)
         carried = edge.names if self.carries_input else {key: edge.names[key] for key in self.keys}

@@ -9,7 +9,7 @@ from stream_dm.operators.merging import UnionAll
 from stream_dm.operators.sets import SetOperation
 from stream_dm.plan.expressions import Column, digest
 from stream_dm.plan.logical.base import Logical, names_of
-from stream_dm.plan.lowering import Edge, Lowering, schema_of, unique_names
+from stream_dm.plan.lowering import Edge, Lowering, numbered, schema_of, unique_names
 
 SetKind: TypeAlias = Literal["union", "intersect", "except"]
 
@@ -54,7 +54,7 @@ class Combine(Logical):
         return f"{self.kind.capitalize()}{' all' * self.all} ({names_of(self.sources)})"
 
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
-        names = unique_names(self.sources)
+        names = numbered(self.sources)
         inputs = [
             lowering.exactly(self, edge, {name: self.sources[column][side] for column, name in names.items()})
             for side, edge in enumerate(edges)
@@ -64,4 +64,5 @@ class Combine(Logical):
             SetOperation(schema, self.kind, self.all) if self._compares_rows else UnionAll(schema, len(inputs))
         )
         identity = digest(self.identity, [column.lineage for column in names])
-        return Edge(lowering.add(self, operator, inputs, self.kind, identity), names)
+        combined = Edge(lowering.add(self, operator, inputs, self.kind, identity), names)
+        return lowering.named(self, combined, unique_names(names))
