@@ -1,10 +1,12 @@
 """Each learner beside its counterparts in MOA and river: test-then-train accuracy, and speed in CPU time.
 
 Learners with random parts or other defaults cannot give the same answers, so accuracies stand beside the ratios.
+It runs on elec2. `--all` adds the accuracies on eleven more data sets, which takes river several minutes.
 """
 
 import functools
 import itertools
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 from river import cluster, datasets, ensemble, forest, linear_model, naive_bayes, preprocessing, tree
 from river.datasets import synth
@@ -54,7 +57,9 @@ LEARNERS = {
 
 def read_csv(name: str) -> pa.RecordBatch:
     table = pyarrow.csv.read_csv(data_folder() / f"{name}.csv.gz")
-    return table.rename_columns([*table.column_names[:-1], "label"]).combine_chunks().to_batches()[0]
+    # Like MOA, no learner is timed on reading the text of a label.
+    label = pc.equal(table.column(-1), pc.max(table.column(-1)))
+    return table.set_column(table.num_columns - 1, "label", label).combine_chunks().to_batches()[0]
 
 
 def collect(*concepts: Iterable[Any], each: int = 5000) -> pa.RecordBatch:
@@ -135,7 +140,7 @@ def kmeans_ratio(rows: pa.RecordBatch) -> Ratio:
 
 
 def main() -> None:
-    sets = data_sets()
+    sets = data_sets() if "--all" in sys.argv else {"elec2": read_csv("elec2")}
     elec2 = sets["elec2"]
     moa = run_moa([learner for peers in LEARNERS.values() for learner in peers.moa], elec2)
     accuracies, ratios = [], []

@@ -12,7 +12,8 @@ from stream_dm.jit import inline, kernel
 from stream_dm.state.arrays import grown
 from stream_dm.state.base import State
 
-_TOP, _LACKING = range(2)
+_TOP, _LACKING, _FETCHED = range(3)
+_ROWS_AHEAD, _CELLS_AHEAD, _CELLS_PER_LINE = 32, 40, 8
 
 USED = 0
 """In a block that is handed out by `allocate`, the cell that counts the cells in use."""
@@ -32,6 +33,18 @@ def span(store: Store, slot: int) -> slice:
     """Where a key's block lies in `store.memory`. A kernel cannot return the view itself."""
     start = store.starts[slot]
     return slice(start, start + store.sizes[slot])
+
+
+@inline
+def fetch(store: Store, slots: Array, row: int) -> None:
+    """Reads the start of the next rows' blocks, so that with many keys their cache misses overlap."""
+    if row % _ROWS_AHEAD == 0:
+        filled = 0
+        for slot in slots[row : row + _ROWS_AHEAD]:
+            for cell in range(0, min(store.sizes[slot], _CELLS_AHEAD), _CELLS_PER_LINE):
+                filled += store.memory[store.starts[slot] + cell] != 0
+        # Reads whose result went nowhere would be compiled away.
+        store.counters[_FETCHED] = filled
 
 
 @inline
@@ -78,6 +91,8 @@ def _gather(store: Store, into: Array) -> None:
 
 
 class Blocks:
+    _store: Store
+
     def __init__(self) -> None:
         self._load(np.zeros(0), np.zeros(0, np.int64))
 
@@ -89,6 +104,10 @@ class Blocks:
         if counters[_LACKING]:
             self._load(self._packed(2 * (self._store.sizes.sum() + counters[_LACKING])), self._store.sizes)
         return self._store
+
+    def block(self, slot: int) -> Array:
+        memory, starts, sizes, _ = self._store
+        return memory[starts[slot] :][: sizes[slot]] if slot < len(starts) else memory[:0]
 
     def snapshot(self) -> State:
         return {"memory": self._packed(self._store.sizes.sum()), "sizes": self._store.sizes.copy()}
@@ -106,4 +125,4 @@ class Blocks:
         return memory
 
     def _load(self, memory: Array, sizes: Array) -> None:
-        self._store = Store(memory, np.cumsum(sizes) - sizes, sizes, np.array([sizes.sum(), 0], np.int64))
+        self._store = Store(memory, np.cumsum(sizes) - sizes, sizes, np.array([sizes.sum(), 0, 0], np.int64))

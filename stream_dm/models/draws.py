@@ -1,6 +1,5 @@
 """Random numbers as pure functions of a seed and a count, so that a replay draws the same ones."""
 
-import math
 from typing import Annotated
 
 import numpy as np
@@ -27,10 +26,9 @@ def uniform(seed: int, count: int) -> float:
 
 
 @inline
-def poisson(seed: int, count: int, mean: float) -> int:
-    """For small means."""
-    term = math.exp(-mean)
-    left = uniform(seed, count) - term
+def poisson(seed: int, count: int, mean: float, never: float) -> int:
+    """For small means. `never` is the chance of 0, exp(-mean)."""
+    term, left = never, uniform(seed, count) - never
     events = 0
     while left > 0 and term > 1e-18:
         events += 1

@@ -1,4 +1,4 @@
-"""Feature columns as one numeric matrix. The encoding has no state, so rows can be stored and learned later."""
+"""Feature columns as one numeric matrix. A value is always encoded alike, so rows can be stored and learned later."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,14 @@ from stream_dm.errors import UsageError
 from stream_dm.jit import kernel
 from stream_dm.models.base import Feature
 from stream_dm.state.arrays import read_only
+from stream_dm.state.base import State
 from stream_dm.state.keys import KeyIndex
 
 MAX_FEATURES = 1000
 CATEGORY_BITS = 52
 # Squares of differences, divided by small variances, must stay finite.
 _LARGEST = 1e75
+_NAMED_CATEGORIES = 64
 _NUMBER, _BOOLEAN, _TEXT = range(3)
 
 
@@ -36,14 +38,41 @@ class FeatureEncoder:
             sum(kinds[feature] == kind for feature in features) for kind in (_NUMBER, _BOOLEAN, _TEXT)
         )
         self.width = len(features)
+        self.categories: list[dict[int, str]] = [{} for _ in self.features]
+        """The first few values of each text feature, by code, for describing a model."""
 
     def encode(self, rows: pa.RecordBatch) -> Array:
         matrix = np.empty((rows.num_rows, self.width))
         for index, feature in enumerate(self.features):
             column = rows.column(feature.column)
             is_text = index >= self.numbers + self.booleans
-            _fill_column(matrix, index, _hashes(column) if is_text else _numbers(column))
+            fill_column(matrix, index, self.codes(index, column) if is_text else _numbers(column))
         return matrix
+
+    def codes(self, index: int, column: pa.Array) -> Array:
+        """The encoded values of a text feature."""
+        distinct, named = KeyIndex([column.type]), self.categories[index]
+        slots = distinct.slots([column], len(column))
+        codes = distinct.hashes >> np.uint64(64 - CATEGORY_BITS)
+        first = codes[: _NAMED_CATEGORIES + 1].tolist() if len(named) < _NAMED_CATEGORIES else []
+        if new := [slot for slot, code in enumerate(first) if code not in named]:
+            for slot, text in zip(new, distinct.keys(np.array(new, np.int32))[0].to_pylist(), strict=True):
+                if text is not None and len(named) < _NAMED_CATEGORIES:
+                    named[first[slot]] = text[:80]
+        return read_only(np.where(columns.present(column), codes.astype(np.float64)[slots], np.nan))
+
+    def snapshot(self) -> State:
+        named = [(index, *pair) for index, pairs in enumerate(self.categories) for pair in pairs.items()]
+        return (
+            {"categories": pa.record_batch(list(zip(*named, strict=True)), ["index", "code", "text"])} if named else {}
+        )
+
+    def restore(self, state: State) -> None:
+        for row in state["categories"].to_pylist() if state else ():
+            self.categories[row["index"]][row["code"]] = row["text"]
+
+    def state_bytes(self) -> int:
+        return 0
 
 
 def _kind(feature: Feature, kind: pa.DataType) -> int:
@@ -63,15 +92,8 @@ def _numbers(column: pa.Array) -> Array:
     return read_only(columns.floats(column))
 
 
-def _hashes(column: pa.Array) -> Array:
-    distinct = KeyIndex([column.type])
-    slots = distinct.slots([column], len(column))
-    hashes = (distinct.hashes >> np.uint64(64 - CATEGORY_BITS)).astype(np.float64)[slots]
-    return read_only(np.where(columns.present(column), hashes, np.nan))
-
-
 @kernel
-def _fill_column(matrix: Array, index: int, values: Array) -> None:
+def fill_column(matrix: Array, index: int, values: Array) -> None:
     for row in range(len(values)):
         value = values[row]
         matrix[row, index] = min(max(value, -_LARGEST), _LARGEST) if abs(value) < np.inf else np.nan

@@ -10,10 +10,13 @@ import pyarrow as pa
 from stream_dm import columns
 from stream_dm.columns import Array
 from stream_dm.models.base import ModelInput
+from stream_dm.models.description import literal
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.operators.base import Batch, Operator, Reject
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
+
+_KEYS_DESCRIBED = 5
 
 
 class Stateful(Protocol):
@@ -30,7 +33,7 @@ class KeyedModel(Operator):
         self.encoder = encoder
         self.schema = pa.schema([*source.schema, *added.items()])
         self.keys = KeyIndex([source.schema.field(key).type for key in source.keys])
-        self.parts: dict[str, Stateful] = {"keys": self.keys}
+        self.parts: dict[str, Stateful] = {"keys": self.keys, "encoder": encoder}
 
     @abstractmethod
     def added_columns(self, batch: Batch) -> list[pa.Array]:
@@ -52,6 +55,19 @@ class KeyedModel(Operator):
             return np.ones(rows.num_rows, np.bool_)
         return columns.flags(rows.column(self.source.learn_where)).copy()
 
+    def describe_key(self, slot: int) -> list[str]:
+        return []
+
+    def describe(self) -> str:
+        slots = np.arange(min(self.keys.size, _KEYS_DESCRIBED), dtype=np.int32)
+        if not self.source.keys:
+            return "\n".join(self.describe_key(0)) if len(slots) else "No row has come."
+        lines = [f"Keys: {len(self.keys):,}, with a model each."]
+        for slot, *key in zip(slots.tolist(), *(column.to_pylist() for column in self.keys.keys(slots)), strict=True):
+            if own := self.describe_key(slot):
+                lines += ["", f"Key {', '.join(map(literal, key))}", *(f"  {line}".rstrip() for line in own)]
+        return "\n".join(lines)
+
     def snapshot(self) -> State:
         return {key: value for name, part in self.parts.items() for key, value in nest(name, part.snapshot()).items()}
 
@@ -65,4 +81,6 @@ class KeyedModel(Operator):
 
 def nullable(values: Array, kind: pa.DataType) -> pa.Array:
     """A column from float64 values in which NaN means NULL."""
-    return pa.array(values, pa.float64(), from_pandas=True).cast(kind)
+    values = np.ascontiguousarray(values, np.float64)
+    present = pa.py_buffer(np.packbits(values == values, bitorder="little"))
+    return pa.Array.from_buffers(pa.float64(), len(values), [present, pa.py_buffer(values)]).cast(kind)

@@ -26,11 +26,12 @@ def moment_cells(at: int, width: int) -> tuple[np.uint64, np.uint64, np.uint64]:
 @inline
 def add_to_moments(state: Array, at: int, x: Array, weight: float, keep: float) -> None:
     """Adds the features that are present, after multiplying the weight of the past by `keep`."""
+    counts, means, variances = moments_at(state, at, len(x))
+    # Without branches the loop takes several features at once.
     for j in range(len(x)):
-        if x[j] == x[j]:
-            count, mean, variance = moment_cells(at + j, len(x))
-            total = state[count] * keep + weight
-            share, gap = weight / total, x[j] - state[mean]
-            state[count] = total
-            state[mean] = state[mean] + share * gap + _FLUSH - _FLUSH
-            state[variance] = (1.0 - share) * (state[variance] + share * gap * gap) + _FLUSH**2
+        value, count, mean, variance = x[j], counts[j], means[j], variances[j]
+        total = count * keep + weight
+        share, gap, present = weight / total, value - mean, value == value
+        counts[j] = total if present else count
+        means[j] = mean + share * gap + _FLUSH - _FLUSH if present else mean
+        variances[j] = (1.0 - share) * (variance + share * gap * gap) + _FLUSH**2 if present else variance

@@ -13,7 +13,8 @@ from stream_dm.columns import Array
 from stream_dm.errors import UsageError
 from stream_dm.jit import Method, kernel
 from stream_dm.models.base import ModelInput
-from stream_dm.models.blocks import Blocks, Store, reserve, span
+from stream_dm.models.blocks import Blocks, Store, fetch, reserve, span
+from stream_dm.models.description import Names, describe
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.keyed import KeyedModel, nullable
 from stream_dm.operators.base import Batch
@@ -27,20 +28,31 @@ observe = Method("observe")
 and starts as NaN (NULL). Then, if `learn`, learns them. `time` is the row's place, which never falls."""
 
 
+def refuse_label(source: ModelInput) -> None:
+    if source.label is not None or source.label_feed is not None:
+        raise UsageError("This algorithm learns without labels. Remove the LABEL clause.")
+
+
 class RowwiseModel(KeyedModel):
     def __init__(
         self, source: ModelInput, encoder: FeatureEncoder, added: Mapping[str, pa.DataType], model: Any
     ) -> None:
-        if source.label is not None:
-            raise UsageError("This algorithm learns without labels. Remove the LABEL clause.")
+        refuse_label(source)
         super().__init__(source, encoder, added)
         self._model = model
         self._types = list(added.values())
         self.parts["blocks"] = self._blocks = Blocks()
 
+    def features(self, rows: pa.RecordBatch) -> Array:
+        return self.encoder.encode(rows)
+
+    def describe_key(self, slot: int) -> list[str]:
+        names = Names([feature.name for feature in self.encoder.features], self.encoder.numbers)
+        return describe(self._model, self._blocks.block(slot), names)
+
     def added_columns(self, batch: Batch) -> list[pa.Array]:
         rows = batch.rows
-        given = self.slots(rows), self.encoder.encode(rows), read_only(batch.places), self.learnable(rows)
+        given = self.slots(rows), self.features(rows), read_only(batch.places), self.learnable(rows)
         out = np.full((len(batch), len(self._types)), np.nan)
         done = 0
         while done < len(batch):
@@ -60,6 +72,7 @@ def _observe_rows(
     start: int,
 ) -> int:
     for row in range(start, len(slots)):
+        fetch(store, slots, row)
         slot = slots[row]
         if not reserve(store, slot, cells(model, store.memory[span(store, slot)])):
             return row

@@ -15,7 +15,9 @@ from stream_dm.models.registry import ALGORITHMS
 from tests.models.driving import CLASSIFIERS, build, feed
 
 ROWS = 4000
-NAMES = [name for name, algorithm in ALGORITHMS.items() if not algorithm.makes_rows]
+# These have a required parameter or rules of their own for time, and are checked in their own tests.
+APART = {"river", "similar_to"}
+NAMES = [name for name, algorithm in ALGORITHMS.items() if not (algorithm.makes_rows or name in APART)]
 # The feature lists to try, richest first. An algorithm is checked on the first that it accepts.
 FEATURE_LISTS = (["text", "x", "flag", "y"], ["x", "y"], ["x"], ["text"])
 CASES = [(name, label) for name in NAMES for label in (("boolean", "text") if name in CLASSIFIERS else (None,))]

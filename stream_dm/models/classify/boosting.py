@@ -22,12 +22,15 @@ from stream_dm.models.classify.tree import (
     TreeParameters,
     Trees,
     clear_tree,
+    ensemble_rules,
     explain_tree,
+    find_leaves,
     grow,
     is_full,
     tree_cells,
     vote,
 )
+from stream_dm.models.description import Names, describe
 from stream_dm.models.draws import Seed, uniform
 
 _RIGHT, _WRONG, _EXTRA_SAY, _SQUARED_SLOPES, _DRIFT = range(TREE_CELLS, TREE_CELLS + 5)
@@ -83,6 +86,7 @@ def _cells(model: Boosting, state: Array, classes: int, learned: int) -> int:
 def _score(model: Boosting, state: Array, example: Example, scores: Array) -> None:
     for label in range(example.classes):
         scores[label] = 0
+    find_leaves(state, FIRST_TREE, model.trees.header, _MEMBER_CELLS, example.x)
     for member in range(len(model.memories)):
         tree, votes = FIRST_TREE + member * _MEMBER_CELLS, model.votes[member]
         top = votes[max(vote(model.trees, state, tree, example, votes), 0)]
@@ -129,3 +133,9 @@ def _explain(model: Boosting, state: Array, example: Example, chosen: int, rival
     for tree in range(FIRST_TREE, model.trees.header, _MEMBER_CELLS):
         if _say(model, state, tree) > 0:
             explain_tree(model.trees, state, tree, example, chosen, rival, _say(model, state, tree), evidence)
+
+
+@describe.register
+def _describe(model: Boosting, state: Array, names: Names) -> list[str]:
+    trees = range(FIRST_TREE, model.trees.header, _MEMBER_CELLS)
+    return ensemble_rules(state, {tree: _say(model, state, tree) for tree in trees}, names)

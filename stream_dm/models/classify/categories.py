@@ -5,6 +5,7 @@ often than usual that bit was set. This serves any number of categories. The fir
 also get a 0 or 1 column each, so that trees can find how they interact with other features.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.blocks import allocated
 from stream_dm.models.classify.learner import MAX_CLASSES, Shape
+from stream_dm.models.description import literal
 from stream_dm.models.draws import mixed
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.table import (
@@ -53,6 +55,23 @@ def plan_expansion(encoder: FeatureEncoder, boolean_label: bool, expand: bool) -
     owners = np.concatenate([np.arange(plain), expanded.repeat(bits), expanded.repeat(_MARKED)])
     shape = Shape(len(owners), plain + texts * bits if expand else encoder.numbers)
     return Expansion(plain, texts, bits, owners, np.zeros(len(owners))), shape
+
+
+def column_names(
+    plan: Expansion, state: Array, encoder: FeatureEncoder, classes: Sequence[str]
+) -> tuple[list[str], int]:
+    """A name for each column of `plan.x`, and the first that marks a category."""
+    names = [feature.name for feature in encoder.features]
+    groups = ["/".join(name for label, name in enumerate(classes) if label >> bit & 1) for bit in range(plan.bits)]
+    lifts = [f"lift({name}, {group})" for name in names[plan.plain :] for group in groups]
+    marks = []
+    for text, name in enumerate(names[plan.plain :]):
+        known = {}
+        for code, value in encoder.categories[plan.plain + text].items():
+            if record := find_record(state, _TABLE, _BIT_COUNTS + plan.bits, mixed(code, text)):
+                known[int(state[record + _RANK])] = literal(value)
+        marks += [f"{name} = {known.get(rank, f'(category {rank + 1})')}" for rank in range(_MARKED)]
+    return [*names[: plan.plain], *lifts, *marks], plan.plain + len(lifts)
 
 
 @inline

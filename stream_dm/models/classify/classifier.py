@@ -1,22 +1,37 @@
 """A classifier for each key, over encoded rows. It knows nothing of batches, Arrow or where labels come from."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.models.blocks import Blocks
-from stream_dm.models.classify.categories import plan_expansion
+from stream_dm.models.classify.categories import column_names, plan_expansion
 from stream_dm.models.classify.labels import NO_LABEL
 from stream_dm.models.classify.learner import MAX_CLASSES, ClassifierParameters
-from stream_dm.models.classify.loop import Events, Setup, Stores, Verdicts, run_events
+from stream_dm.models.classify.loop import Events, Setup, Stores, Verdicts, read_summary, run_events
+from stream_dm.models.description import Names, describe, literal, table
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.state.base import State, nest, unnest
 
 NO_REASON = -1
 
 
+def blank_verdicts(count: int, probabilities: int, reasons: int) -> Verdicts:
+    return Verdicts(
+        predictions=np.full(count, NO_LABEL, np.int32),
+        confidences=np.full(count, np.nan),
+        probabilities=np.full((count, probabilities), np.nan),
+        majorities=np.full(count, NO_LABEL, np.int32),
+        previous=np.full(count, NO_LABEL, np.int32),
+        reasons=np.full((count, reasons), NO_REASON, np.int32),
+    )
+
+
 class Classifier:
     def __init__(self, parameters: ClassifierParameters, encoder: FeatureEncoder, boolean_label: bool) -> None:
         expansion, shape = plan_expansion(encoder, boolean_label, expand=not parameters.takes_categories)
+        self._encoder = encoder
         self._model = parameters.model(shape)
         self._setup = Setup(
             boolean=boolean_label,
@@ -36,19 +51,26 @@ class Classifier:
         Verdicts hold the probability of each label code below `probabilities`, and up to `reasons` features.
         """
         count = len(events.rows)
-        verdicts = Verdicts(
-            predictions=np.full(count, NO_LABEL, np.int32),
-            confidences=np.full(count, np.nan),
-            probabilities=np.full((count, probabilities), np.nan),
-            majorities=np.full(count, NO_LABEL, np.int32),
-            previous=np.full(count, NO_LABEL, np.int32),
-            reasons=np.full((count, reasons), NO_REASON, np.int32),
-        )
+        verdicts = blank_verdicts(count, probabilities, reasons)
         done = 0
         while done < count:
             stores = Stores(*(blocks.store(keys) for blocks in self._blocks.values()))
             done = run_events(self._model, self._setup, stores, features, events, verdicts, done)
         return verdicts
+
+    def describe(self, slot: int, labels: Sequence[object]) -> list[str]:
+        """`labels` holds the label of each code."""
+        summary, categories, state = (blocks.block(slot) for blocks in self._blocks.values())
+        if not summary.any():
+            return ["Nothing is learned yet."]
+        plan, encoder = self._setup.expansion, self._encoder
+        learned, variances, codes, weights = read_summary(summary, len(plan.x))
+        classes = [literal(labels[code]) for code in codes]
+        columns, marks = column_names(plan, categories, encoder, classes)
+        names = Names(columns, marks, classes, encoder.categories, np.sqrt(variances).tolist())
+        shares = [(classes[label], f"{weights[label] / weights.sum():.2%}") for label in np.argsort(-weights)]
+        own = describe(self._model, state, names) if len(classes) > 1 else []
+        return [f"Rows learned: {learned:,}", *table([("class", "share"), *shares]), *([""] if own else []), *own]
 
     def snapshot(self) -> State:
         parts = (nest(name, blocks.snapshot()) for name, blocks in self._blocks.items())

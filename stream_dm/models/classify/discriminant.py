@@ -10,6 +10,7 @@ from stream_dm.columns import Array
 from stream_dm.errors import UsageError
 from stream_dm.jit import inline, kernel
 from stream_dm.models.classify.learner import ClassifierParameters, Example, Shape, cells, explain, learn, score
+from stream_dm.models.description import Names, describe, mean_and_spread, table
 from stream_dm.models.moments import NO_SPREAD, add_to_moments, moments_at
 
 _MAX_COLUMNS = 256
@@ -163,3 +164,15 @@ def _explain(model: Discriminant, state: Array, example: Example, chosen: int, r
         _distance(model, state, example, label)
         for j in range(len(evidence)):
             evidence[j] += sign * model.parts[j]
+
+
+@describe.register
+def _describe(model: Discriminant, state: Array, names: Names) -> list[str]:
+    places = (_places(model, label)[0] + _MOMENTS for label in range(len(names.classes)))
+    rows = zip(names.columns, *(mean_and_spread(state, at, len(model.gaps)) for at in places), strict=True)
+    return table(
+        [
+            ["feature", *names.classes],
+            *(row for row, spread in zip(rows, names.spreads, strict=True) if spread**2 > NO_SPREAD),
+        ]
+    )

@@ -18,11 +18,15 @@ from stream_dm.models.classify.tree import (
     TreeParameters,
     Trees,
     clear_tree,
+    ensemble_rules,
     explain_tree,
+    find_leaf,
+    find_leaves,
     grow,
     tree_cells,
     vote,
 )
+from stream_dm.models.description import Names, describe
 from stream_dm.models.draws import Seed, poisson
 
 # A member is its tree and these cells. Those from _SPARE on exist only in an adaptive forest.
@@ -83,6 +87,7 @@ def _say(state: Array, tree: int) -> float:
 def _score(model: Forest, state: Array, example: Example, scores: Array) -> None:
     for label in range(example.classes):
         scores[label] = 0
+    find_leaves(state, FIRST_TREE, model.trees.header, model.stride, example.x)
     for tree in range(FIRST_TREE, model.trees.header, model.stride):
         state[tree + _SAID] = vote(model.trees, state, tree, example, model.votes)
         softmax(model.votes, example.classes, model.votes)
@@ -95,12 +100,14 @@ def _score(model: Forest, state: Array, example: Example, scores: Array) -> None
 
 @learn.of(Forest)
 def _learn(model: Forest, state: Array, example: Example, scores: Array, label: int, weight: float) -> None:
+    never = math.exp(-model.resampling)
     for member in range(model.members):
         tree = FIRST_TREE + member * model.stride
-        times = poisson(model.trees.seed, example.learned * model.members + member, model.resampling)
+        times = poisson(model.trees.seed, example.learned * model.members + member, model.resampling, never)
         for trained in range(tree, tree + _SPARE * int(state[tree + _WARNED]) + 1, _SPARE):
             if times:
                 if trained != tree:
+                    find_leaf(state, trained, example.x)
                     vote(model.trees, state, trained, example, model.votes)
                 grow(model.trees, state, trained, example, label, weight * times, 1.0)
         error = 0.0 if state[tree + _SAID] == label else 1.0
@@ -128,3 +135,9 @@ def _follow_drift(state: Array, tree: int, error: float) -> None:
 def _explain(model: Forest, state: Array, example: Example, chosen: int, rival: int, evidence: Array) -> None:
     for tree in range(FIRST_TREE, model.trees.header, model.stride):
         explain_tree(model.trees, state, tree, example, chosen, rival, _say(state, tree), evidence)
+
+
+@describe.register
+def _describe(model: Forest, state: Array, names: Names) -> list[str]:
+    trees = range(FIRST_TREE, model.trees.header, model.stride)
+    return ensemble_rules(state, {tree: _say(state, tree) for tree in trees}, names)

@@ -33,10 +33,13 @@ from stream_dm.models.classify.regression_trees import (
     bin_sample,
     descend,
     fit_trees,
+    importances,
+    leaf_rules,
     make_workspace,
 )
 from stream_dm.models.classify.sample import FEATURES, HELD, ROWS, fade_sample, offer_row
 from stream_dm.models.classify.scores import sigmoid, softmax
+from stream_dm.models.description import Names, describe, table
 from stream_dm.models.draws import Seed, mixed, uniform
 
 # The block: these cells, the sample with room for the rows until the next growth, and then the trees. Each class
@@ -198,3 +201,16 @@ def _explain(model: GradientBoosting, state: Array, example: Example, chosen: in
                     at, above = tree + node * NODE_CELLS, tree + node // 2 * NODE_CELLS
                     evidence[int(state[above + FEATURE])] += sign * (state[at + VALUE] - state[above + VALUE])
                     node //= 2
+
+
+@describe.register
+def _describe(model: GradientBoosting, state: Array, names: Names) -> list[str]:
+    grown, rounds, size = int(state[_CLASSES]), int(state[_ROUNDS]), _tree_cells(model)
+    boosted = range(_first_boosted(grown), grown)
+    if not boosted:
+        return []
+    trees = state[int(state[_TREES]) :][: len(boosted) * rounds * size].reshape(len(boosted) * rounds, -1, NODE_CELLS)
+    shares = importances(trees, len(names.columns))
+    rows = [(names.columns[j], f"{shares[j]:.1%}") for j in np.argsort(-shares, kind="stable") if shares[j] >= 0.0005]
+    heading = f"The first of {len(trees)} trees, which adds to the log-odds of {names.classes[boosted[0]]}:"
+    return [*table([("feature", "importance"), *rows]), "", heading, *leaf_rules(trees[0], names)]

@@ -10,10 +10,13 @@ from stream_dm.models.classify.tree import (
     TreeParameters,
     Trees,
     explain_tree,
+    find_leaf,
     grow,
     tree_cells,
+    tree_rules,
     vote,
 )
+from stream_dm.models.description import Names, describe
 
 
 class HoeffdingTree(NamedTuple):
@@ -34,6 +37,7 @@ def _cells(model: HoeffdingTree, state: Array, classes: int, learned: int) -> in
 
 @score.of(HoeffdingTree)
 def _score(model: HoeffdingTree, state: Array, example: Example, scores: Array) -> None:
+    find_leaf(state, FIRST_TREE, example.x)
     vote(model.trees, state, FIRST_TREE, example, scores)
 
 
@@ -45,3 +49,8 @@ def _learn(model: HoeffdingTree, state: Array, example: Example, scores: Array, 
 @explain.of(HoeffdingTree)
 def _explain(model: HoeffdingTree, state: Array, example: Example, chosen: int, rival: int, evidence: Array) -> None:
     explain_tree(model.trees, state, FIRST_TREE, example, chosen, rival, 1.0, evidence)
+
+
+@describe.register
+def _describe(model: HoeffdingTree, state: Array, names: Names) -> list[str]:
+    return tree_rules(state, FIRST_TREE, names)

@@ -41,14 +41,19 @@ class LabelEncoder:
                 )
             self._know(pa.concat_arrays([self.classes, new]))
             codes = pc.index_in(labels, self.classes)
-        return columns.values(codes.fill_null(NO_LABEL), np.int32).copy()
+        return columns.values(codes.fill_null(NO_LABEL) if codes.null_count else codes, np.int32).copy()
 
     def decode(self, codes: Array) -> pa.Array:
-        return self.classes.take(pa.array(codes, mask=codes == NO_LABEL))
+        present = pa.py_buffer(np.packbits(codes != NO_LABEL, bitorder="little"))
+        values = np.packbits(codes == TRUE, bitorder="little") if self.boolean else codes.astype(np.int32)
+        column = pa.Array.from_buffers(
+            pa.bool_() if self.boolean else pa.int32(), len(codes), [present, pa.py_buffer(values)]
+        )
+        return column if self.boolean else self.classes.take(column)
 
     def weights(self, codes: Array) -> Array:
         """Each row's class weight, and 0 for NO_LABEL."""
-        return self._weight_by_code[codes]
+        return self._weight_by_code.take(codes)
 
     def snapshot(self) -> State:
         return {"classes": pa.record_batch({"label": self.classes})}

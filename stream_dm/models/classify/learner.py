@@ -5,7 +5,7 @@ key's block. Classes are numbered from 0 in the order in which that key learned 
 """
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat
 
@@ -52,12 +52,17 @@ explain = Method("explain")
 `chosen` over `rival`. It too comes straight after `score`."""
 
 
-class ClassifierParameters(Options):
-    class_weight: Literal["balanced"] | dict[str, PositiveFloat] | None = Field(
-        None,
+ClassWeight = Annotated[
+    Literal["balanced"] | dict[str, PositiveFloat] | None,
+    Field(
         description="'balanced' makes every class weigh the same in all; a struct such as {'true': 10} gives "
         "the weight of a row by its label. Probabilities then follow the weights, not the true rates.",
-    )
+    ),
+]
+
+
+class ClassifierParameters(Options):
+    class_weight: ClassWeight = None
     calibrate: bool = Field(True, description="Corrects probabilities by how earlier ones turned out.")
 
     takes_categories: ClassVar[bool] = False

@@ -19,6 +19,7 @@ from stream_dm.models.classify.learner import (
     score,
 )
 from stream_dm.models.classify.scores import highest, softmax
+from stream_dm.models.description import Names, describe, number, table
 from stream_dm.models.moments import NO_SPREAD
 
 # Each class has these cells and then a weight for each feature. Of two classes, the first keeps zeros.
@@ -65,8 +66,9 @@ def _score(model: Linear, state: Array, example: Example, scores: Array) -> None
     z = model.standardised
     for j in range(len(z)):
         gap, variance = example.x[j] - example.means[j], example.variances[j]
-        gap = gap / math.sqrt(variance) if j < model.measured else gap
-        z[j] = min(max(gap, -_FARTHEST), _FARTHEST) if gap == gap and variance > NO_SPREAD else 0.0
+        gap /= math.sqrt(variance if j < model.measured else 1.0)
+        bounded = min(max(gap, -_FARTHEST), _FARTHEST)
+        z[j] = bounded if (gap == gap) & (variance > NO_SPREAD) else 0.0
     scores[0] = 0
     for label in range(int(example.classes <= 2), example.classes):
         at = _class_at(model, label)
@@ -105,3 +107,14 @@ def _explain(model: Linear, state: Array, example: Example, chosen: int, rival: 
     ours, theirs = _class_at(model, chosen) + _WEIGHTS, _class_at(model, rival) + _WEIGHTS
     for j in range(len(evidence)):
         evidence[j] += (state[ours + j] - state[theirs + j]) * model.standardised[j]
+
+
+@describe.register
+def _describe(model: Linear, state: Array, names: Names) -> list[str]:
+    first = int(len(names.classes) == 2)
+    weights = state[_class_at(model, first) : _class_at(model, len(names.classes))]
+    weights = weights.reshape(-1, _WEIGHTS + len(names.columns)).T
+    strongest = np.argsort(-np.abs(weights[_WEIGHTS:]).max(axis=1), kind="stable")
+    rows = [[names.columns[j], *map(number, weights[_WEIGHTS + j])] for j in strongest if weights[_WEIGHTS + j].any()]
+    heading = "Weights, for one standard deviation above the mean:"
+    return [heading, *table([["feature", *names.classes[first:]], ["(bias)", *map(number, weights[_BIAS])], *rows])]

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.blocks import Store, reserve, span
@@ -79,6 +81,12 @@ class Stores(NamedTuple):
     models: Store
 
 
+def read_summary(summary: Array, width: int) -> tuple[int, Array, Array, Array]:
+    """How many rows a key has learned, its columns' variances, and each class's label code and weight."""
+    codes, weights = summary[_MOMENTS + 3 * width :][: 2 * int(summary[_CLASSES])].reshape(-1, 2).T
+    return int(summary[_LEARNED]), summary[_MOMENTS + 2 * width :][:width], codes.astype(np.int32), weights
+
+
 @kernel
 def run_events(
     model: Any, setup: Setup, stores: Stores, features: Array, events: Events, verdicts: Verdicts, start: int
@@ -106,8 +114,12 @@ def run_events(
             expand_categories(plan, categories.memory[span(categories, slot)], given)
 
         counts, means, variances = moments_at(summary, _MOMENTS, width)
+        wild = False
         for j in range(plan.plain):
-            x[j] = _tamed(given[j], counts[j], means[j], variances[j]) if j < setup.numbers else given[j]
+            x[j] = value = given[j]
+            wild |= (value - means[j]) ** 2 > _MOST_DEVIATIONS**2 * variances[j]
+        for j in range(setup.numbers if wild else 0):
+            x[j] = _tamed(given[j], counts[j], means[j], variances[j])
         example = Example(x, means, variances, classes, learned)
         score(model, state, example, scores)
         backed, odds, chance = _judge(setup, summary, classes)

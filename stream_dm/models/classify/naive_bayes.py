@@ -28,6 +28,7 @@ from stream_dm.models.classify.learner import (
     learn,
     score,
 )
+from stream_dm.models.description import Names, describe, literal, mean_and_spread, table
 from stream_dm.models.draws import mixed
 from stream_dm.models.moments import add_to_moments
 from stream_dm.models.table import (
@@ -157,3 +158,19 @@ def _count_categories(model: NaiveBayes, state: Array, x: Array, label: int, wei
             for counted in (label, _ANY_CLASS):
                 at = claim_record(state, _TABLE, _COUNT_CELLS, _key(j, x[j], counted))
                 state[at + USES], state[at + _COUNTED_AT] = _count(model, state, at, now) + weight, now
+
+
+@describe.register
+def _describe(model: NaiveBayes, state: Array, names: Names) -> list[str]:
+    """Each class's mean and spread of a number, and how a category's rows fall among the classes."""
+    labels = range(len(names.classes))
+    moments = [mean_and_spread(state, record_of(state, _FIRST, label) + MOMENTS, model.width) for label in labels]
+    rows = [[names.columns[j], *(own[j] for own in moments)] for j in range(model.measured)]
+    for j in range(model.measured, model.width):
+        for code, value in names.categories[j].items() or enumerate((False, True)):
+            records = [find_record(state, _TABLE, _COUNT_CELLS, _key(j, float(code), label)) for label in labels]
+            now = int(max(state[at + _COUNTED_AT] if at else 0 for at in records))
+            counts = [_count(model, state, at, now) for at in records]
+            if total := sum(counts):
+                rows.append([f"{names.columns[j]} = {literal(value)}", *(f"{count / total:.1%}" for count in counts)])
+    return table([["feature", *names.classes], *rows])

@@ -21,6 +21,13 @@ def highest(scores: Array, classes: int, but: int) -> int:
 @inline
 def softmax(scores: Array, classes: int, shares: Array) -> int:
     """Writes the probabilities that log-scores stand for, and gives the likeliest class."""
+    if classes == 2:
+        # The commonest case, with no branch to mispredict.
+        gap = scores[1] - scores[0]
+        behind = math.exp(max(-abs(gap), -100.0))
+        best = int(gap > 0)
+        shares[best], shares[1 - best] = 1 / (1 + behind), behind / (1 + behind)
+        return best
     best = highest(scores, classes, -1)
     top, total = scores[max(best, 0)], 0.0
     for label in range(classes):

@@ -23,14 +23,16 @@ from stream_dm.models.classify.gaussians import (
     record_of,
 )
 from stream_dm.models.classify.learner import ClassifierParameters, Example, Shape
+from stream_dm.models.classify.rules import Test, rule
 from stream_dm.models.classify.splits import best_split, left_share, range_cells
+from stream_dm.models.description import Names, shortened
 from stream_dm.models.draws import mixed
 from stream_dm.models.moments import add_to_moments
 
 # The block starts with the count of used cells and the two chains of freed pieces.
 _FREE_NODES, _FREE_RECORDS, FIRST_TREE = range(1, 4)
 
-# A tree's own cells. The last three are what `vote` leaves for `grow`.
+# A tree's own cells. The last three are about the row at hand.
 _ROOT, _SPLITS, _LEAF, _BAYES_SAID, _WEIGHTS_SAID, TREE_CELLS = range(6)
 
 # A node's cells. Its first is the link while it is free. A branch keeps its records for `explain_tree`.
@@ -96,8 +98,35 @@ def _take(trees: Trees, state: Array, chain: int, cells: int) -> int:
 
 @inline
 def _child(state: Array, node: int, x: Array) -> int:
-    value = x[int(state[node + _FEATURE])]
-    return int(state[node + (_IF_MISSING if value != value else int(value > state[node + _THRESHOLD]))])
+    # Unsigned indices spare the test for negative ones, and both children are read before the test is known.
+    value = x[np.uint64(np.int64(state[np.uint64(node + _FEATURE)]))]
+    if value != value:
+        return int(state[node + _IF_MISSING])
+    left, right = int(state[np.uint64(node + _LEFT)]), int(state[np.uint64(node + _RIGHT)])
+    return left + (right - left) * int(value > state[np.uint64(node + _THRESHOLD)])
+
+
+@inline
+def find_leaves(state: Array, first: int, stop: int, stride: int, x: Array) -> None:
+    """Readies trees for `vote`. They are walked side by side, since each step of one waits for the step before."""
+    for tree in range(first, stop, stride):
+        state[np.uint64(tree + _LEAF)] = state[np.uint64(tree + _ROOT)]
+    moved = True
+    while moved:
+        moved, at = False, first + _LEAF
+        while at < stop:
+            node = int(state[np.uint64(at)])
+            if node and int(state[np.uint64(node + _LEFT)]):
+                state[np.uint64(at)], moved = _child(state, node, x), True
+            at += stride
+
+
+@inline
+def find_leaf(state: Array, tree: int, x: Array) -> None:
+    node = int(state[tree + _ROOT])
+    while node and state[np.uint64(node + _LEFT)]:
+        node = _child(state, node, x)
+    state[tree + _LEAF] = node
 
 
 @inline
@@ -112,10 +141,8 @@ def _uses_bayes(state: Array, leaf: int) -> bool:
 
 @inline
 def vote(trees: Trees, state: Array, tree: int, example: Example, scores: Array) -> int:
-    """Writes each class's log-score, and gives the best class, or -1 if the tree is empty."""
-    node = int(state[tree + _ROOT])
-    while node and state[node + _LEFT]:
-        node = _child(state, node, example.x)
+    """Writes each class's log-score in the leaf found, and gives the best class, or -1 if the tree is empty."""
+    node = int(state[tree + _LEAF])
     record = int(state[node + _RECORDS]) if node else 0
     bayes, known = _uses_bayes(state, node), 0
     by_bayes, by_weight, highest, heaviest = -1, -1, -np.inf, 0.0
@@ -136,7 +163,7 @@ def vote(trees: Trees, state: Array, tree: int, example: Example, scores: Array)
         for label in range(example.classes):
             if scores[label] != scores[label]:
                 scores[label] = unseen
-    state[tree + _LEAF], state[tree + _BAYES_SAID], state[tree + _WEIGHTS_SAID] = node, by_bayes, by_weight
+    state[tree + _BAYES_SAID], state[tree + _WEIGHTS_SAID] = by_bayes, by_weight
     return best
 
 
@@ -162,10 +189,8 @@ def grow(trees: Trees, state: Array, tree: int, example: Example, label: int, we
     add_to_moments(state, record + MOMENTS, x, weight, 1.0)
     for j in range(len(x)):
         lowest, highest = range_cells(record, len(x), j)
-        if x[j] < state[lowest]:
-            state[lowest] = x[j]
-        if x[j] > state[highest]:
-            state[highest] = x[j]
+        value, low, high = x[j], state[lowest], state[highest]
+        state[lowest], state[highest] = value if value < low else low, value if value > high else high
     state[leaf + _SEEN] += weight
     if state[leaf + _SEEN] - state[leaf + _TRIED_AT] >= trees.grace and not is_full(trees, state, tree):
         _try_split(trees, state, tree, leaf, example.classes)
@@ -285,3 +310,32 @@ def explain_tree(
     ours, theirs = record_of(state, node + _RECORDS, chosen), record_of(state, node + _RECORDS, rival)
     if ours and theirs and _uses_bayes(state, node):
         add_evidence(state, ours, theirs, example, trees.measured, weight, evidence)
+
+
+def tree_rules(state: Array, tree: int, names: Names) -> list[str]:
+    """A rule for each leaf, the most used first."""
+    root = int(state[tree + _ROOT])
+    waiting: list[tuple[int, tuple[Test, ...]]] = [(root, ())] if root else []
+    rules = []
+    while waiting:
+        node, path = waiting.pop()
+        if state[node + _LEFT]:
+            column, threshold = int(state[node + _FEATURE]), state[node + _THRESHOLD]
+            for side in (_LEFT, _RIGHT):
+                waiting.append((int(state[node + side]), (*path, Test(column, threshold, side == _RIGHT))))
+            continue
+        weights, record = {}, int(state[node + _RECORDS])
+        while record:
+            weights[names.classes[int(state[record + LABEL])]] = state[record + WEIGHT]
+            record = int(state[record + NEXT])
+        best, seen = max(weights, key=weights.__getitem__), state[node + _SEEN]
+        outcome = f"{best} ({weights[best] / sum(weights.values()):.0%}, weight {seen:,.0f})"
+        rules.append((seen, rule(path, names, outcome)))
+    return shortened([text for _, text in sorted(rules, reverse=True)])
+
+
+def ensemble_rules(state: Array, says: dict[int, float], names: Names) -> list[str]:
+    """`says` is the say of each tree."""
+    loudest, total = max(says, key=says.__getitem__), sum(says.values()) or 1.0
+    sizes = ", ".join(f"{state[tree + _SPLITS] + 1:.0f} ({says[tree] / total:.0%})" for tree in says)
+    return [f"Each tree's leaves (and say): {sizes}", "The tree with most say:", *tree_rules(state, loudest, names)]

@@ -15,6 +15,7 @@ from pydantic import Field, field_validator
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.base import ModelInput
+from stream_dm.models.description import Names, describe, number, table
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.moments import NO_SPREAD, add_to_moments, moments_at
 from stream_dm.models.rowwise import RowwiseModel, cells, observe
@@ -261,3 +262,14 @@ def _split_and_merge(state: Array, width: int) -> None:
         heavier, lighter = lighter, heavier
     _start_cluster(state, freed, state[_point(lighter, width)], state[lighter])
     _start_cluster(state, split, state[_point(heavier, width)], state[heavier])
+
+
+@describe.register
+def _describe(model: KMeans, state: Array, names: Names) -> list[str]:
+    width = len(model.x)
+    points = state[_centre(width, 0) : _centre(width, int(state[_SEEDED]))].reshape(-1, 3 * (width + 1))
+    rows = [
+        [str(cluster), f"{point[0] / points[:, 0].sum():.1%}", *map(number, point[1 : 1 + model.plain])]
+        for cluster, point in enumerate(points)
+    ]
+    return table([["cluster", "share", *names.columns[: model.plain]], *rows])

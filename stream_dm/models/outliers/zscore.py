@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.models.base import ModelInput
+from stream_dm.models.description import Names, describe, mean_and_spread, table
 from stream_dm.models.outliers.standard import HalfLife, add_tamed, standard_score
 from stream_dm.models.outliers.verdict import (
     JUDGE_CELLS,
@@ -64,3 +65,10 @@ def _observe(model: ZScore, state: Array, x: Array, time: int, learn: bool, out:
     if run == _LASTING:
         copy_cells(pending, moments)
         end_run(verdict)
+
+
+@describe.register
+def _describe(model: ZScore, state: Array, names: Names) -> list[str]:
+    return table(
+        [("feature", "usually"), *zip(names.columns, mean_and_spread(state, 0, len(model.scratch)), strict=True)]
+    )

@@ -1,0 +1,30 @@
+"""The classifiers of CREATE MODEL as Python classes that follow river's conventions."""
+
+import importlib.util
+
+if importlib.util.find_spec("river") is None:
+    raise ImportError("stream_dm.learn needs the river library. Install it with: pip install 'stream-dm[river]'")
+
+from stream_dm.learn.classifiers import (
+    LDA,
+    QDA,
+    Bagging,
+    Boosting,
+    GradientBoosting,
+    HoeffdingTree,
+    Linear,
+    NaiveBayes,
+    RandomForest,
+)
+
+__all__ = [
+    "LDA",
+    "QDA",
+    "Bagging",
+    "Boosting",
+    "GradientBoosting",
+    "HoeffdingTree",
+    "Linear",
+    "NaiveBayes",
+    "RandomForest",
+]

@@ -1,0 +1,74 @@
+"""One classifier whose features and labels are found as rows come."""
+
+import warnings
+from collections.abc import Hashable
+
+import numpy as np
+
+from stream_dm.columns import Array
+from stream_dm.learn.rows import Kinds, Layout
+from stream_dm.models.classify.classifier import Classifier
+from stream_dm.models.classify.learner import MAX_CLASSES, ClassifierParameters
+from stream_dm.models.classify.loop import Events, Verdicts
+
+OPEN_ROWS = 1000
+
+
+class GrowingModel:
+    """The kernels have a fixed set of features. So the first rows are kept, and learned again when one is added."""
+
+    def __init__(self, parameters: ClassifierParameters, kinds: Kinds, boolean: bool) -> None:
+        self._parameters, self.boolean = parameters, boolean
+        self.layout = Layout(kinds)
+        self.classifier = Classifier(parameters, self.layout.encoder, boolean)
+        self.codes: dict[Hashable, int] = {False: 0, True: 1} if boolean else {}
+        self._first: list[tuple[Array, Array, Array]] = []
+        self._learned = 0
+
+    def add_features(self, kinds: Kinds) -> None:
+        if self._learned > OPEN_ROWS:
+            message = f"Features that first appear after {OPEN_ROWS:,} rows are left out. Give them a value earlier."
+            warnings.warn(message, stacklevel=4)
+            return
+        old, layout = self.layout, Layout(self.layout.kinds | kinds)
+        self.classifier, self.layout = Classifier(self._parameters, layout.encoder, self.boolean), layout
+        places = [layout.names.index(name) for name in old.names]
+        for place, categories in zip(places, old.encoder.categories, strict=True):
+            layout.encoder.categories[place] = categories
+        if self._first:
+            narrow, labels, weights = map(np.concatenate, zip(*self._first, strict=True))
+            features = np.full((len(narrow), len(layout.names)), np.nan)
+            features[:, places] = narrow
+            self._first = [(features, labels, weights)]
+            self._run(features, labels, weights, scored=False)
+
+    def code(self, label: Hashable) -> int:
+        if label not in self.codes:
+            if self.boolean:
+                raise ValueError(f"The labels so far were booleans, and {label!r} is not.")
+            if len(self.codes) == MAX_CLASSES:
+                raise ValueError(f"A classifier takes at most {MAX_CLASSES} different labels.")
+            self.codes[label] = len(self.codes)
+        return self.codes[label]
+
+    def weight(self, label: Hashable) -> float:
+        weights = self._parameters.class_weight
+        if not isinstance(weights, dict):
+            return 1.0
+        return weights.get(str(bool(label)).lower() if self.boolean else str(label), 1.0)
+
+    def score(self, features: Array) -> Verdicts:
+        return self._run(features, np.zeros(len(features), np.int32), np.zeros(len(features)), scored=True)
+
+    def learn(self, features: Array, labels: Array, weights: Array, scored: bool) -> Verdicts:
+        self._learned += len(features)
+        if self._learned <= OPEN_ROWS:
+            self._first.append((features, labels, weights))
+        else:
+            self._first.clear()
+        return self._run(features, labels, weights, scored)
+
+    def _run(self, features: Array, labels: Array, weights: Array, scored: bool) -> Verdicts:
+        rows = len(features)
+        events = Events(np.arange(rows), np.zeros(rows, np.int32), np.full(rows, scored), labels, weights)
+        return self.classifier.run(features, events, keys=1, probabilities=len(self.codes) if scored else 0)
