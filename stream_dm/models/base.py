@@ -54,6 +54,13 @@ class ModelInput:
     label_feed: LabelFeed | None = None
     """Set in place of `label`. The operator's inputs are then (rows, labels)."""
 
+    @property
+    def label_type(self) -> pa.DataType | None:
+        """Wherever the label comes from. None without a LABEL."""
+        if self.label_feed:
+            return self.label_feed.schema.field(self.label_feed.column).type
+        return self.schema.field(self.label).type if self.label else None
+
 
 @dataclass(frozen=True)
 class Algorithm:

@@ -112,6 +112,16 @@ def test_labels_out_of_order_are_learned_once_and_strays_are_counted(name, caplo
     assert "already had one: 1" in caplog.text and "match no waiting row: 1" in caplog.text
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_river_classifier_takes_a_feed(seed):
+    _, rows = random_rows(seed, count=150)
+    rows = rows.drop_columns("x_text")
+    labels = table(place=numbers(rows["place"]) + 5, id=rows["id"], label=rows["label"])
+    settings = {"name": "river", "estimator": "naive_bayes.GaussianNB", "within": 10}
+    expected = replay(build(rows, labels, **settings), rows, script_fed(rows, labels, 10, None)[0])
+    assert verdicts(drive(rows, labels, seed, **settings)[1], rows) == expected
+
+
 def test_a_label_just_before_its_row_matches_but_does_not_help_it(caplog):
     rows, labels = table(place=[5, 6], id=[1, 2], x=[0.0, 0.0]), table(place=[4], id=[1], label=[True])
     model, out = drive(rows, labels, seed=0, within=10)

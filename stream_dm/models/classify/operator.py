@@ -27,10 +27,9 @@ _NAMES = pa.list_(pa.string())
 
 class ClassifierModel(KeyedModel):
     def __init__(self, parameters: ClassifierParameters, source: ModelInput) -> None:
-        feed = source.label_feed
-        if source.label is None and feed is None:
+        kind = source.label_type
+        if kind is None:
             raise UsageError("A classifier needs a LABEL to learn from.")
-        kind = (feed.schema.field(feed.column) if feed else source.schema.field(source.label)).type
         weights = parameters.class_weight
         self.labels = LabelEncoder(kind, weights if isinstance(weights, dict) else {})
         added = {
@@ -82,6 +81,9 @@ class ClassifierModel(KeyedModel):
         if self.labels.boolean:
             added.append(nullable(verdicts.probabilities[:, TRUE], pa.float64()))
         return [*added, self._reason_names(verdicts)]
+
+    def describe_key(self, slot: int) -> list[str]:
+        return self.classifier.describe(slot, self.labels.classes.to_pylist())
 
     def statistics(self) -> Mapping[str, float]:
         return self.evaluation.statistics() | (self._schedule.statistics() if self._schedule else {})

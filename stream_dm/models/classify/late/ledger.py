@@ -38,6 +38,8 @@ class Chains(NamedTuple):
 
 def hashed_ids(rows: pa.RecordBatch, names: Sequence[str]) -> Array:
     """64 bits for each row's id: among 100 million, one lookup in 10^11 meets another's. NULL matches nothing."""
+    if not rows.num_rows:
+        return np.empty(0, np.int64)
     columns = [rows.column(name) for name in names]
     distinct = KeyIndex([column.type for column in columns])
     slots = distinct.slots(columns, rows.num_rows)
