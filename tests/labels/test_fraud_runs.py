@@ -8,7 +8,8 @@ import pytest
 from stream_dm.errors import UsageError
 from stream_dm.plan.physical import Overrides
 from stream_dm.runtime.program import Program
-from tests.running import at, read_lines, run, write_lines
+from tests.running import at, read_lines, run, wait_for, write_lines
+from tests.runtime.test_live import engine, stop, values
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "card_fraud"
 HOUR, DAY = 3600, 86_400
@@ -65,6 +66,24 @@ def test_a_warm_start_goes_on_as_if_the_backtest_had(in_tmp):
     trained = alerts(PIPELINE, "early", streams, state="trained")
     warmed = alerts(PIPELINE, "all", streams, warm_from="trained", step_rows=700)
     assert trained and warmed and trained | warmed == whole
+
+
+def test_a_trained_model_goes_live_on_topics(in_tmp, broker):
+    streams = "txns", "chargebacks"
+    export("all", days=100, latest_report=25)
+    export("early", days=50, latest_report=25)
+    whole = alerts(PIPELINE, "all", streams)
+    trained = alerts(PIPELINE, "early", streams, state="trained")
+    sql, topics = PIPELINE, {name: broker.create_topic() for name in (*streams, "alerts")}
+    for name, topic in topics.items():
+        sql = sql.replace(f"kafka://localhost:9092/{name}", broker.url(topic))
+    Path("q.sql").write_text(sql)
+    for name, kind in zip(streams, ("payments", "chargebacks"), strict=True):
+        broker.produce(topics[name], Path(f"all-{kind}.jsonl").read_text().splitlines())
+    with engine("--warm-from", "trained") as process:
+        wait_for(lambda: len(values(broker, topics["alerts"])) >= len(whole) - len(trained))
+        stop(process)
+    assert trained | {row["id"]: row["probability"] for row in values(broker, topics["alerts"])} == whole
 
 
 @pytest.mark.parametrize(("name", "streams"), [("labelled", ["payments"]), ("live", ["payments", "chargebacks"])])
