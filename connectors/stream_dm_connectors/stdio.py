@@ -7,6 +7,7 @@ import stat
 import sys
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 import pyarrow as pa
@@ -38,6 +39,7 @@ class StdinSource(Source):
             self.live = not stat.S_ISREG(os.fstat(_STDIN).st_mode)
         except OSError:
             raise UsageError("A stream reads '-', but standard input is closed.") from None
+        self.paths = () if self.live else (Path("/dev/stdin"),)
         self._reader = RecordReader("Standard input", self._fetch, self.format, options)
         self._begun = False
 

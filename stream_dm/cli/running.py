@@ -46,12 +46,15 @@ def run_to_the_end(program: Program, options: RunOptions, listen: str | None, re
     except BrokenPipeError:
         # The reader has all it wants, as with `| head`. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        if all(destination.url == "-" for destination in run.engine.plan.destinations):
+            return 0
+        print("Standard output was closed, which stopped the run. The other outputs are incomplete.", file=sys.stderr)
+        return 1
     except StreamDmError as error:
         print(masked(str(error), secrets), file=sys.stderr)
         return error.exit_status
     print(summary(run, time.monotonic() - started), file=sys.stderr)
-    endless = any(stream.source.live for stream in run.engine.plan.streams)
+    endless = not options.until_end and any(stream.source.live for stream in run.engine.plan.streams)
     return _INTERRUPTED if run.interrupted and not (run.state or endless) else 0
 
 

@@ -113,8 +113,14 @@ def _header_index(rows: Sequence[_Row]) -> int:
     usual = max(widths, key=lambda width: (widths[width], width))
     for at, row in enumerate(rows):
         if len(row.cells) >= usual and 2 * sum(bool(cell.strip()) for cell in row.cells) >= usual:
-            return at
+            # Rows with a field too many may outnumber the good ones. They give themselves away by their numbers.
+            above = [before for before in range(at) if len(rows[before].cells) > 1 and not _has_number(rows[before])]
+            return above[-1] if above and _has_number(row) and len(rows[above[-1]].cells) + 2 > usual else at
     return 0
+
+
+def _has_number(row: _Row) -> bool:
+    return any(re.fullmatch(r"[+-]?\d[\d.,]*", cell.strip()) for cell in row.cells)
 
 
 def _decimal_mark(rows: Sequence[_Row], delimiter: str) -> int:

@@ -7,11 +7,13 @@ from stream_dm.connector import scheme_of
 from stream_dm.errors import UsageError
 from stream_dm.runtime.program import Connection, Program
 from stream_dm.sql.secrets import Environment
+from stream_dm.state.checkpoint import checkpoint_facts
+from stream_dm.state.store import FolderStore
 
 _LOCAL_SCHEMES = ("file", "stdio", "generate")
 
 
-def isolated(program: Program, folder: Path) -> Program:
+def isolated(program: Program, folder: Path, live_state: Path) -> Program:
     """If --from points a live stream at a file: the program with its network outputs sent to files in `folder`."""
     overrides = program.overrides
     networked = {name: found for name, found in program.connections.items() if _is_networked(found)}
@@ -22,8 +24,19 @@ def isolated(program: Program, folder: Path) -> Program:
         needed = " ".join(f"--from {name}=FILE" for name in missing)
         raise UsageError(f"This run is a backtest, so it reads no live source. Add {needed}.")
     outputs = [name for name, found in networked.items() if not found.reads]
+    outputs += _written_in_production(program, live_state)
     files = {name: str(folder / f"{name.replace('/', '_')}.jsonl") for name in outputs}
     return replace(program, overrides=replace(overrides, sinks=files | dict(overrides.sinks)))
+
+
+def _written_in_production(program: Program, live_state: Path) -> list[str]:
+    """The sinks whose files a live run of this program is writing, going by its state."""
+    sinks = checkpoint_facts(FolderStore(live_state)).get("sinks", {})
+    return [
+        name
+        for name, found in program.connections.items()
+        if found.url.name != "-" and sinks.get(name, {}).get("url") == found.url.name
+    ]
 
 
 def _is_networked(connection: Connection) -> bool:

@@ -23,8 +23,8 @@ class Ending(enum.IntEnum):
     """What a step does about streams that have ended."""
 
     HOLD = 0  # a later run goes on from here, so keep the delay
-    RELEASE = 1  # let every row go
-    CLOSE = 2  # also close the windows that hold rows
+    RELEASE = 1  # let every row go but those with a wild stamp
+    CLOSE = 2  # let those go too, and close the windows that hold rows
     FINISH = 3  # there will be no other step
 
 
@@ -110,10 +110,11 @@ class Clock:
             # Rows from a device that runs fast go when the wall clock reaches them.
             wall = min(mark.wall for mark in going)
             target, inclusive = max(credible, min(newest, wall - self._delay)), True
-        elif ending == Ending.HOLD:
-            target, inclusive = credible - self._delay, self._delay == 0
-        else:
+        elif ending == Ending.CLOSE:
             target, inclusive = newest, True
+        else:
+            kept_back = self._delay if ending == Ending.HOLD else 0
+            target, inclusive = max(mark.newest_trusted for mark in marks) - kept_back, kept_back == 0
         target = max(self.time, target)
         before = self._within_budget(target + inclusive)
         self.behind = before < target + inclusive

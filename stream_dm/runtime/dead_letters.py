@@ -33,7 +33,10 @@ class DeadLetters:
         self._next_origin = 0
 
     def rows(self) -> pa.RecordBatch:
-        return concat_rows(self._batches) if self._batches else empty_rows(SCHEMA)
+        """In the order of their records, which does not depend on how a read was cut into batches."""
+        if not self._batches:
+            return empty_rows(SCHEMA)
+        return concat_rows(self._batches).sort_by([(name, "ascending") for name in ("stream", "partition", "offset")])
 
     def extend(self, other: "DeadLetters") -> None:
         self.counts += other.counts

@@ -95,7 +95,11 @@ class Delivery:
         with self._changed:
             self._closing.set()
             self._changed.notify_all()
-        self._thread.join(timeout=_GRACE)
+            # Closing a sink may take long, as when it writes a Parquet file. Only one stuck in a write is left.
+            self._changed.wait_for(lambda: not self._busy or self._failure, _GRACE)
+            stuck = self._busy and not self._failure
+        if not stuck:
+            self._thread.join()
         self._writer.shutdown()
         if self._failure and not isinstance(self._failure, Abandoned):
             raise self._failure
@@ -144,7 +148,7 @@ class Delivery:
             self._changed.wait_for(lambda: self._queue or self._closing.is_set())
             items = [] if self._closing.is_set() else list(self._queue)
             self._queue.clear()
-            self._queued_bytes, self._busy = 0, True
+            self._queued_bytes, self._busy = 0, bool(items)
             self._changed.notify_all()
             return items
 

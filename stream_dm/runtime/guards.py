@@ -1,5 +1,6 @@
 """Reasons to stop a run that would otherwise go on uselessly or run out of memory."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +9,16 @@ import pyarrow as pa
 
 from stream_dm.connector import Status
 from stream_dm.errors import StreamDmError
+from stream_dm.formats.layout import Layout
 from stream_dm.runtime.engine import Engine
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival
 
+log = logging.getLogger("stream_dm")
+
 _SAMPLE_ROWS = 1000
+# Fewer messages on a live source may just leave out an optional field, so they get only a warning.
+_TELLING_SAMPLE = 20
 # With no good row yet, this many bad ones stop a run: at any time, and once a live source is read to its end.
 _BAD_ROWS_IN_A_BACKLOG = 100_000
 _BAD_ROWS_WHEN_CAUGHT_UP = 20
@@ -21,21 +27,48 @@ _BAD_ROWS_WHEN_CAUGHT_UP = 20
 class InputGuard:
     """Watches the first records of a stream for a declaration that does not fit them."""
 
-    def __init__(self, inlet: Inlet) -> None:
+    def __init__(self, inlet: Inlet, proven: bool) -> None:
+        """`proven` tells that an earlier run read the stream under the same declaration."""
         self._inlet = inlet
-        self._samples: list[pa.RecordBatch] | None = []
+        self._samples: list[pa.RecordBatch] | None = None if proven else []
+        self._doubted = False
         self._bad_rows = 0
         self._first_bad = ""
 
     def check(self, arrival: Arrival) -> None:
         statuses = set(arrival.fetch.statuses.values())
+        records = [batch for batch in arrival.fetch.records if batch.num_rows]
         if self._samples is not None:
-            self._samples += [batch[:_SAMPLE_ROWS] for batch in arrival.fetch.records if batch.num_rows]
-            if self._samples and (sum(map(len, self._samples)) >= _SAMPLE_ROWS or Status.UNREAD not in statuses):
-                samples, self._samples = self._samples, None
-                self._inlet.stream.decoder.audit(samples)
+            self._samples += [batch[:_SAMPLE_ROWS] for batch in records]
+            self._audit(self._samples, statuses)
+        for batch in records:
+            self._check_header(batch)
         if not self._inlet.has_good_rows and not any(part.rows.num_rows for part in arrival.parts):
             self._count_bad_rows(arrival, statuses)
+
+    def _audit(self, samples: list[pa.RecordBatch], statuses: set[Status]) -> None:
+        count = sum(map(len, samples))
+        if not count or (count < _SAMPLE_ROWS and Status.UNREAD in statuses):
+            return
+        if count >= _TELLING_SAMPLE or statuses == {Status.ENDED}:
+            self._samples = None
+            self._inlet.stream.decoder.audit(samples)
+        elif not self._doubted:
+            self._doubted = True
+            try:
+                self._inlet.stream.decoder.audit(samples)
+            except StreamDmError as doubt:
+                log.warning("%s", doubt)
+
+    def _check_header(self, batch: pa.RecordBatch) -> None:
+        """Any file of a glob may lack its header, and would give nothing but NULLs."""
+        layout, wanted = Layout.of(batch), {name.lower() for name in self._inlet.stream.decoder.schema.names}
+        if layout and layout.header and wanted and wanted.isdisjoint(name.lower() for name in layout.header):
+            where = batch["_file"][0].as_py() if "_file" in batch.schema.names else "the input"
+            raise StreamDmError(
+                f"The header of {where} has none of the columns that are read from stream {self._inlet.stream.name} "
+                f"({', '.join(sorted(wanted))}). For files without a header, set header = false."
+            )
 
     def _count_bad_rows(self, arrival: Arrival, statuses: set[Status]) -> None:
         bad = arrival.dead.rows()

@@ -109,9 +109,10 @@ class Inlet:
 
     def skip_what_was_covered(self, state: State) -> None:
         """From the state of another run of this stream. The rows that it still held were not covered."""
-        newest = int(state["watermarks/newest"].max())
+        theirs = Watermarks(0, 0)
+        theirs.restore(unnest("watermarks", state))
         held = [int(state[f"held/{number}/places"].min()) for number in range(int(state["held/count"]))]
-        self.covered = min(held) - 1 if held else newest
+        self.covered = min([theirs.newest_trusted, *(place - 1 for place in held)])
 
     def _place(self, part: Rows, clock: int) -> Run:
         partitions = part.metadata("_partition", np.int32)
@@ -155,7 +156,8 @@ class Inlet:
             raise StreamDmError(
                 f"{self.stream.url} is not in time order: {partition[LATE]:,} of a file's {partition[ROWS]:,} rows "
                 f"are late. Add WITH (sort = true) to stream {self.stream.name}, or declare a delay that is enough: "
-                f"WATERMARK FOR {time} AS {time} - INTERVAL '{enough}' SECOND."
+                f"WATERMARK FOR {time} AS {time} - INTERVAL '{enough}' SECOND. The output so far is incomplete, so "
+                "then run again from the start, with an empty --state if there is one."
             )
 
 

@@ -1,6 +1,9 @@
 """The sinks of a run, the dead letters' among them."""
 
+import logging
+import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stream_dm.connector import Output, Resume, Sink, find_connector
-from stream_dm.errors import UsageError
+from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.runtime import dead_letters
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine
 from stream_dm.runtime.monitor import SinkCounters
@@ -17,7 +20,11 @@ from stream_dm.runtime.program import DEAD_LETTERS_NAME
 from stream_dm.runtime.retry import naming, until_available
 from stream_dm.sql.secrets import Environment, safe_url
 
+log = logging.getLogger("stream_dm")
+
 T = TypeVar("T")
+
+_PATIENCE_IF_EXPENDABLE = 20.0
 
 # The default. It is made when first needed, and people may clear it out between runs.
 DEAD_LETTER_FILE = "dead-letters.jsonl"
@@ -30,31 +37,55 @@ class Outlet:
     sink: Sink
     counters: SinkCounters
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    expendable: bool = False
+    """Whether a failure only makes it drop its output. That is so in a recovery after which it is reset."""
+    dropping: bool = False
+
+    @property
+    def key(self) -> str:
+        """What --reset calls it."""
+        return self.name.lower() or DEAD_LETTERS_NAME
 
     @property
     def title(self) -> str:
         return "The dead-letter sink" if self.name == DEAD_LETTERS else f"Sink {self.name}"
 
     def open(self, saved: Mapping[str, Any] | None, durable: bool, last_step: int, stop: threading.Event) -> None:
-        """`saved` is what `facts` gave: empty if the sink was reset since, and None if it is new."""
-        self.identity = saved["identity"] if saved else self.identity
-        resume = Resume(self.identity, durable, saved["position"] if saved else None, last_step, append=saved == {})
+        """`saved` is what `facts` gave. It is None in a new run, and has no position for a sink that joins later."""
+        going_on = saved is not None and "position" in saved
+        self.identity = saved["identity"] if saved and going_on else self.identity
+        append = saved is not None and not going_on
+        resume = Resume(self.identity, durable, (saved or {}).get("position"), last_step, append)
         self._patiently(lambda: self.sink.open(resume), stop)
 
     def write(self, outputs: Sequence[Output], give_up: threading.Event) -> None:
         self._patiently(lambda: self.sink.write(outputs), give_up)
-        self.counters.rows += sum(output.rows.num_rows for output in outputs)
+        rows = sum(output.rows.num_rows for output in outputs)
+        if self.dropping:
+            log.warning("%s is being reset, so up to %s rows that it still owed are left out.", self.title, rows)
+        else:
+            self.counters.rows += rows
 
     def facts(self, give_up: threading.Event) -> dict[str, Any]:
-        return {
-            "url": self.url,
-            "identity": self.identity,
-            "position": self._patiently(self.sink.position, give_up),
-        }
+        position = self._patiently(self.sink.position, give_up)
+        return {"url": self.url} | ({} if self.dropping else {"identity": self.identity, "position": position})
 
-    def _patiently(self, call: Callable[[], T], give_up: threading.Event) -> T:
-        with naming(self.name or DEAD_LETTERS_NAME):
-            result = until_available(self.title, call, give_up, lambda: setattr(self.counters, "reachable", False))
+    def _patiently(self, call: Callable[[], T], give_up: threading.Event) -> T | None:
+        deadline = time.monotonic() + _PATIENCE_IF_EXPENDABLE
+
+        def note_failure() -> None:
+            self.counters.reachable = False
+            if self.expendable and time.monotonic() > deadline:
+                raise StreamDmError("It stays out of reach.")
+
+        try:
+            with naming(self.key):
+                result = None if self.dropping else until_available(self.title, call, give_up, note_failure)
+        except StreamDmError as failure:
+            if not self.expendable:
+                raise
+            log.warning("%s failed while recovering: %s", self.title, failure)
+            result, self.dropping = None, True
         self.counters.reachable = True
         return result
 
@@ -92,7 +123,7 @@ def refuse_overwrites(outlets: Sequence[Outlet], inputs: Mapping[Path, str]) -> 
 
 def _file_key(path: Path) -> object:
     """The same for every name of one file, through links too."""
-    return (path.stat().st_dev, path.stat().st_ino) if path.is_file() else path.resolve()
+    return (path.stat().st_dev, path.stat().st_ino) if os.path.isfile(path) else os.path.realpath(path)
 
 
 def _dead_letter_sink(written_url: str, written_options: Mapping[str, str]) -> Sink:

@@ -96,6 +96,10 @@ class Program:
                 options[name] = options.get(name, {}) | self._client_options(name)
         return replace(old, overrides=Overrides(sources, sinks, options))
 
+    def skips_gaps(self, stream: str) -> bool:
+        """Whether this run was told to go on without messages that the stream has lost."""
+        return "skip_gaps" in self.overrides.options.get(stream.lower(), {})
+
     def _url(self, name: str) -> str:
         redirected = self.overrides.sources if self.connections[name].reads else self.overrides.sinks
         return redirected.get(name, self.connections[name].url.name)

@@ -40,6 +40,8 @@ def recover(
     restore(engine, saved, what_is_kept(engine.plan, saved, ()))
     with ExitStack() as stack:
         outlets = outlets_of(engine, saved.facts["sinks"][DEAD_LETTERS]["url"], dead_letter_options)
+        for outlet in outlets:
+            outlet.expendable = outlet.key in reset
         open_outlets(outlets, saved.facts["sinks"], True, last_step, stop)
         delivery = Delivery(outlets, store, stop)
         stack.callback(delivery.close)
@@ -49,9 +51,12 @@ def recover(
             for step in stack.enter_context(closing(steps_of(entries, engine, facts["id"], stop))):
                 stepper.advance(step, journaled=True)
         except InputGone as gone:
-            if gone.stream.lower() not in reset:
+            if gone.stream.lower() not in reset and not program.skips_gaps(gone.stream):
                 raise
-            log.warning("%s steps cannot be replayed and are left out.", last_step - engine.step_number)
-            engine.step_number, facts["steps_left_out"] = last_step, True
+            log.warning("%s steps cannot be replayed, so some rows may come twice.", last_step - engine.step_number)
+            delivery.drain()
+            engine.step_number = last_step
+            for outlet in outlets:
+                outlet.dropping = True
         stepper.settle()
     return load_checkpoint(store)

@@ -1,5 +1,6 @@
 """Fits saved state to a plan, which may have been edited since."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -7,10 +8,12 @@ from stream_dm.errors import UsageError, did_you_mean
 from stream_dm.operators.base import BEGINNING
 from stream_dm.plan.physical import Node, Plan, Stream
 from stream_dm.runtime.clock import Clock
-from stream_dm.runtime.engine import DEAD_LETTERS, Engine, stream_identity
+from stream_dm.runtime.engine import Engine, stream_identity
 from stream_dm.runtime.program import DEAD_LETTERS_NAME
 from stream_dm.state.base import unnest
 from stream_dm.state.checkpoint import Checkpoint
+
+log = logging.getLogger("stream_dm")
 
 NOTHING_SAVED = Checkpoint({"step": 0, "finished": False, "streams": {}, "nodes": {}, "sinks": {}}, {})
 
@@ -51,11 +54,10 @@ def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str], reload_t
             f"with {' '.join(f'--reset {name}' for name in unconfirmed)}. All other state is kept."
         )
     afresh = set(reset) - edited
-    markers_hold = not saved.facts.get("steps_left_out")
     return Kept(
         frozenset(node for key, node in nodes.items() if key in old_nodes and node.statement.lower() not in afresh),
         frozenset(old_streams.keys() - set(reset)),
-        frozenset(name for name in saved.facts["sinks"] if markers_hold and _reset_name(name) not in reset),
+        frozenset(name for name in saved.facts["sinks"] if (name or DEAD_LETTERS_NAME) not in reset),
     )
 
 
@@ -64,7 +66,7 @@ def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
     events = {stream.name.lower() for stream in engine.plan.streams if not stream.primary_key}
     engine.finished = saved.facts["finished"] and kept.streams >= events
     for node in kept.nodes:
-        node.operator.restore(unnest(f"node/{node.identity}", saved.state))
+        _restore_node(node, saved)
     for clock in engine.clocks:
         # Time cannot go back for an operator that keeps its state, even if its stream is read anew.
         time_goes_on = any(_runs_on(node, clock) for node in kept.nodes)
@@ -82,8 +84,10 @@ def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     """Starts the nodes that have no state of their own from another run's. Returns their statements."""
     usable = {identity for identity, old in source.facts["nodes"].items() if not old["table"]}
     nodes = [node for node in engine.plan.nodes if node not in kept.nodes and node.identity in usable]
+    # What the other run told of never reached this run's readers, so alerts and metrics start afresh.
+    nodes = [node for node in nodes if node.kind not in ("alert", "metric")]
     for node in nodes:
-        node.operator.restore(unnest(f"node/{node.identity}", source.state))
+        _restore_node(node, source)
     for clock in engine.clocks:
         if not any(_runs_on(node, clock) for node in nodes):
             continue
@@ -102,8 +106,10 @@ def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     return list(dict.fromkeys(node.statement for node in nodes))
 
 
-def _reset_name(sink: str) -> str:
-    return DEAD_LETTERS_NAME if sink == DEAD_LETTERS else sink
+def _restore_node(node: Node, saved: Checkpoint) -> None:
+    node.operator.restore(unnest(f"node/{node.identity}", saved.state))
+    if not set(node.parts) <= set(saved.facts["nodes"][node.identity]["parts"]):
+        log.warning("%s has a new aggregate, which covers only the rows from now on.", node.statement)
 
 
 def _runs_on(node: Node, clock: Clock) -> bool:

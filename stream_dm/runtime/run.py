@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from stream_dm.errors import UsageError
 from stream_dm.runtime import backtest
@@ -55,11 +56,11 @@ class Run:
         self._options = options
         self._stop = threading.Event()
         self._store: Store | None = None
-        self.interrupted = False
+        self._edited = self.interrupted = False
         name = Path(program.file_name).name
         self.state = options.state
         self._started = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        self._program = backtest.isolated(program, self._folder(name))
+        self._program = backtest.isolated(program, self._folder(name), HOME / name)
         self.engine = Engine(self._program.compile(options.until_end and not options.state))
         self.monitor = self.engine.monitor
         sources = [stream.source for stream in self.engine.plan.streams]
@@ -132,10 +133,10 @@ class Run:
             row_log.spill_to(self._files)
             saved = recover(store, self._program, options.dead_letter_options, options.reset, self._stop)
         saved = saved or NOTHING_SAVED
+        self._edited = saved.facts.get("program") != self._program.stored() or bool(options.reset)
         # A table's file may have been edited, and an edited query may need other columns or rows of any table.
-        edited = saved.facts.get("program") != self._program.stored() or bool(options.reset)
         from_files = any(stream.primary_key and not stream.source.remote for stream in self.engine.plan.streams)
-        kept = what_is_kept(self.engine.plan, saved, options.reset, reload_tables=edited or from_files)
+        kept = what_is_kept(self.engine.plan, saved, options.reset, reload_tables=self._edited or from_files)
         restore(self.engine, saved, kept)
         if options.warm_from:
             warmed = warm(self.engine, _state_to_warm_from(options.warm_from), kept)
@@ -145,21 +146,21 @@ class Run:
         return saved, kept
 
     def _open_sinks(self, store: Store | None, saved: Checkpoint, kept: Kept) -> Delivery:
-        urls = {outlet.name.lower(): outlet.url for outlet in self.outlets}
-        going_on = {
-            name: sink if name in kept.sinks else {}
-            for name, sink in saved.facts["sinks"].items()
-            if urls.get(name) == sink["url"]
-        }
+        going_on: dict[str, Mapping[str, Any]] = {}
+        if saved is not NOTHING_SAVED:
+            # The sources do not go back, so no sink of a resumed run may erase what it finds.
+            for outlet in self.outlets:
+                name = outlet.name.lower()
+                same = name in kept.sinks and saved.facts["sinks"][name]["url"] == outlet.url
+                going_on[name] = saved.facts["sinks"][name] if same else {}
         open_outlets(self.outlets, going_on, store is not None, self.engine.step_number, self._stop)
         return Delivery(self.outlets, store, self._stop)
 
     def _resumes_unchanged(self, saved: Checkpoint, kept: Kept) -> bool:
         """Whether the saved checkpoint is one that the coming steps can be replayed from."""
-        sinks = {sink["identity"] for sink in saved.facts["sinks"].values()}
+        sinks = {sink.get("identity") for sink in saved.facts["sinks"].values()}
         return (
-            saved.facts.get("program") == self._program.stored()
-            and not (self._options.reset or self._options.warm_from)
+            not (self._edited or self._options.warm_from)
             and sinks == {outlet.identity for outlet in self.outlets}
             and kept.nodes == {node for node in self.engine.plan.nodes if node.identity}
             and len(kept.streams) == len(self.engine.inlets)
@@ -167,7 +168,9 @@ class Run:
 
     def _step_until_done(self, readers: Readers, stepper: Stepper, delivery: Delivery) -> None:
         engine, options = self.engine, self._options
-        guards = {name: InputGuard(inlet) for name, inlet in engine.inlets.items()}
+        guards = {
+            name: InputGuard(inlet, inlet.has_good_rows and not self._edited) for name, inlet in engine.inlets.items()
+        }
         ending = Ending.CLOSE if self.follows else Ending.HOLD if self._leaves_open else Ending.RELEASE
         max_state = options.max_state or default_max_state()
         first, published = True, 0.0

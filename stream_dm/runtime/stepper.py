@@ -11,9 +11,9 @@ from stream_dm.state.checkpoint import LATEST, Checkpoint
 
 # A checkpoint is due when replaying the journal would take this long, or rows have waited this long for one,
 # but writing checkpoints never takes more than this share of the time.
-_REPLAY_SECONDS = 2.0
+_REPLAY_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 60.0
-_SHARE_OF_TIME = 0.1
+_SHARE_OF_TIME = 0.2
 
 
 class Stepper:

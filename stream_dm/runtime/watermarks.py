@@ -9,7 +9,7 @@ from stream_dm.columns import Array
 from stream_dm.connector import Status
 from stream_dm.jit import kernel
 from stream_dm.operators.base import BEGINNING, END
-from stream_dm.options import DAY
+from stream_dm.options import DAY, HOUR
 from stream_dm.state.base import State
 
 RECENT_ROWS = 16
@@ -86,6 +86,13 @@ class Watermarks:
     @property
     def newest_credible(self) -> int:
         return int(self._newest[_NEWEST_CREDIBLE])
+
+    @property
+    def newest_trusted(self) -> int:
+        """The newest time, but for a wild stamp: one far ahead of its partition, which later rows did not bear out."""
+        mark, peak = self.table[:, MARK], self.table[:, PEAK]
+        wild = (self.table[:, PEAK_ROW] < self.table[:, ROWS]) & (peak - mark > HOUR)
+        return min(self.newest, int(np.where(wild, mark, np.maximum(mark, peak)).max(initial=BEGINNING)))
 
     def observe(self, statuses: Mapping[int, Status], wall: int) -> None:
         self.wall = max(wall, self.wall + 1)

@@ -40,6 +40,11 @@ def load_checkpoint(store: Store, name: str = LATEST) -> Checkpoint | None:
     return Checkpoint(record.facts, record.state) if record else None
 
 
+def checkpoint_facts(store: Store) -> dict[str, Any]:
+    record = _read(store, LATEST)
+    return record.facts if record else {}
+
+
 def _load_chunk(store: Store, chunk_id: str) -> Chunk:
     record = _read(store, _chunk_name(chunk_id))
     if record is None:

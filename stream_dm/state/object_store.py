@@ -16,7 +16,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import from_url
 
 from stream_dm.errors import StreamDmError, UsageError
-from stream_dm.state.store import Store, in_use, segment_name
+from stream_dm.state.store import Store, in_use, is_ours, segment_name
 
 LEASE_SECONDS = 6.0
 
@@ -68,7 +68,7 @@ class ObjectStore(Store):
 
     def names(self, folder: str) -> list[str]:
         with self._explaining("read"):
-            return sorted(found["path"] for found in obstore.list(self._store, folder).collect())
+            return sorted(filter(is_ours, (found["path"] for found in obstore.list(self._store, folder).collect())))
 
     def delete(self, name: str) -> None:
         self._check_lease()

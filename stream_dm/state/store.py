@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -35,7 +36,7 @@ class Store(ABC):
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """The full names of the objects in a folder, sorted."""
+        """The full names of our objects in a folder, sorted."""
 
     @abstractmethod
     def delete(self, name: str) -> None: ...
@@ -49,6 +50,11 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def is_ours(name: str) -> bool:
+    """Whether it names a journal segment or a chunk. Whatever else a folder holds is left alone."""
+    return bool(re.fullmatch(r"(.*/)?(\d{20}|[0-9a-f]{32}(\.partial)?)", name))
 
 
 def segment_name(first_step: int) -> str:
@@ -109,7 +115,7 @@ class FolderStore(Store):
             _sync_folder(path.parent)
 
     def names(self, folder: str) -> list[str]:
-        return sorted(f"{folder}/{path.name}" for path in (self._folder / folder).glob("*"))
+        return sorted(f"{folder}/{path.name}" for path in (self._folder / folder).glob("*") if is_ours(path.name))
 
     def delete(self, name: str) -> None:
         with self._explaining("write"):

@@ -176,7 +176,7 @@ def test_an_emptied_partition_ends_and_an_aged_out_position_is_named(broker):
     broker.produce(topic, numbered(7))
     delete_before(broker, topic, 10)
     assert read_to_end(broker.url(topic)).rows == []
-    with pytest.raises(StreamDmError, match=r"Offsets 3 to 9 of partition 0 .* deleted .* --reset"):
+    with pytest.raises(StreamDmError, match=r"Offsets 3 to 9 of partition 0 .* deleted .*skip_gaps"):
         read_to_end(broker.url(topic), saved)
 
 

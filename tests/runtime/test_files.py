@@ -108,3 +108,14 @@ def test_a_backtest_cannot_touch_production():
         run(sql, overrides=Overrides({"a": "in.jsonl"}))
     finished = run(sql, overrides=Overrides({"a": "in.jsonl", "b": "in.jsonl"}, {"p": "out.jsonl"}))
     assert [read_lines(outlet.url) for outlet in finished.outlets[:2]] == [[{"n": 1}]] * 2
+
+
+def test_each_file_of_a_glob_needs_its_own_header():
+    sql = "CREATE STREAM s (n INT, name TEXT, x INT) FROM '*.csv'; CREATE SINK o INTO 'out.jsonl' AS SELECT * FROM s"
+    write_lines("1.csv", ["n,name,x", "1,a,1"])
+    write_lines("2.csv", ["n,name,x", "2,Doe, J,2", "3,c,3", "4,Roe, R,4"])
+    assert [letter["offset"] for letter in read_lines(run(sql).dead_letters)] == [2, 4]
+    assert numbers() == [1, 3]
+    write_lines("3.csv", ["5,e,5", "6,f,6"])
+    with pytest.raises(StreamDmError, match=r"header of 3\.csv has none of the columns"):
+        run(sql)

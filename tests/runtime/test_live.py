@@ -12,6 +12,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
+from confluent_kafka import TopicPartition
 
 from tests.running import COMMAND, at, cli, read_lines, wait_for
 from tests.server.prometheus import assert_promtool_accepts
@@ -180,3 +181,30 @@ def test_a_topic_made_anew_stops_the_run_until_its_stream_is_reset(broker):
     assert "--reset" in refused.stderr
     assert cli(*arguments, "--reset", "s").returncode == 0
     assert len(read_lines("seen.jsonl")) == 5
+
+
+def test_going_on_past_deleted_messages_repeats_no_other_partition(broker):
+    topic = broker.create_topic(partitions=2)
+    Path("q.sql").write_text(f"""CREATE STREAM s (n INT) FROM '{broker.url(topic)}';
+                                 CREATE SINK o INTO 'out.jsonl' AS SELECT * FROM s""")
+    arguments = ("run", "q.sql", "--until-end", "--state", "state")
+    broker.produce(topic, [{"value": json.dumps({"n": n}), "partition": n // 100} for n in (1, 101, 102)])
+    assert cli(*arguments).returncode == 0
+    broker.produce(topic, [{"value": json.dumps({"n": n}), "partition": 0} for n in (2, 3)])
+    admin = broker.admin()
+    admin.delete_records([TopicPartition(topic, 0, 2)]).popitem()[1].result()
+    assert "--with s.skip_gaps=true" in cli(*arguments).stderr
+    assert cli(*arguments, "--with", "s.skip_gaps=true").returncode == 0
+    assert sorted(row["n"] for row in read_lines("out.jsonl")) == [1, 3, 101, 102]
+
+
+def test_a_backtest_leaves_the_live_runs_files_alone(broker):
+    topic = broker.create_topic()
+    Path("q.sql").write_text(counting(broker.url(topic)))
+    broker.produce(topic, [event("live", at(1))])
+    with engine():
+        live = wait_for(lambda: read_lines("seen.jsonl"))
+        Path("past.jsonl").write_text(event("past", at(0))["value"])
+        assert cli("run", "q.sql", "--from", "s=past.jsonl").returncode == 0
+    assert read_lines("seen.jsonl") == live
+    assert [row["k"] for row in read_lines(next(Path(".stream-dm/runs").glob("*/seen.jsonl")))] == ["past"]

@@ -189,3 +189,75 @@ def test_the_checkpoint_shrinks_when_a_million_keys_have_expired():
         sizes.append(sum(path.stat().st_size for path in Path("state").rglob("*")))
     assert sizes[0] > 10_000_000
     assert sizes[-1] < 100_000
+
+
+COPY = "CREATE STREAM s (id BIGINT) FROM 'in.csv'; CREATE SINK o INTO 'out.jsonl' AS SELECT id FROM s"
+
+
+def ids(path="out.jsonl"):
+    return [row["id"] for row in read_lines(path)]
+
+
+@pytest.mark.parametrize("edit", [("SINK o", "SINK p"), ("'out", "'./out"), ("'in", "'./in")])
+def test_renaming_or_respelling_neither_erases_nor_repeats(edit):
+    write_lines("in.csv", ["id", "1", "2"])
+    resume(COPY)
+    write_lines("in.csv", ["id", "1", "2", "3"])
+    resume(COPY.replace(*edit))
+    assert ids() == [1, 2, 3]
+
+
+def test_other_files_in_the_state_folder_are_left_alone():
+    write_lines("in.csv", ["id", "1"])
+    for folder in ("chunks", "journal"):
+        Path(folder).mkdir()
+        Path(folder, "mine.csv").touch()
+    for _ in range(2):
+        run(COPY, state=".")
+    assert len(list(Path().glob("*/mine.csv"))) == 2
+
+
+def test_a_sink_that_cannot_recover_is_freed_by_a_reset():
+    write_lines("in.csv", ["id", *map(str, range(200))])
+    resume(COPY, stop_at=2)
+    resume(COPY, crash_at=2)
+    before = ids()
+    Path("out.jsonl").unlink()
+    with pytest.raises(StreamDmError, match=r"--reset o\b"):
+        resume(COPY)
+    resume(COPY, reset=["o"])
+    assert before + ids() == list(range(200))
+
+
+def test_a_reset_still_delivers_what_a_sound_sink_is_owed():
+    write_lines("in.csv", ["id", *map(str, range(200))])
+    resume(COPY, crash_at=3)
+    os.truncate("out.jsonl", 0)
+    resume(COPY, reset=["o"])
+    assert ids() == list(range(200))
+
+
+def test_a_wild_stamp_in_the_history_does_not_make_a_warmed_run_skip_rows_and_alerts_start_afresh():
+    sql = """CREATE STREAM s (id BIGINT, k INT, ts TIMESTAMP, WATERMARK FOR ts AS ts) FROM 'in.jsonl';
+             CREATE SINK o INTO 'out.jsonl' AS SELECT count(*) OVER () AS id FROM s;
+             CREATE ALERT a BY (k) INTO 'alerts.jsonl' AS SELECT k FROM s"""
+    write_lines("in.jsonl", ({"k": 1, "ts": at(second)} for second in (0, 30 * 86_400, 1, 2)))
+    run(sql, state="trained")
+    assert ids() == [1, 2, 3, 4]
+    write_lines("in.jsonl", ({"k": 1, "ts": at(second)} for second in (2, 3, 4)))
+    run(sql, warm_from="trained")
+    assert ids() == [4, 5]
+    assert [row["alert_status"] for row in read_lines("alerts.jsonl")] == ["firing"]
+
+
+def test_an_optional_field_is_not_taken_for_a_typo_after_a_restart():
+    sql = (
+        COPY.replace("in.csv", "in.jsonl")
+        .replace("id BIGINT", "id BIGINT, user_id INT")
+        .replace("SELECT id", "SELECT *")
+    )
+    rows = [{"id": 1, "user_id": 5, "user_ip": "a"}, {"id": 2, "user_ip": "a"}]
+    for count in (1, 2):
+        write_lines("in.jsonl", rows[:count])
+        resume(sql)
+    assert ids() == [1, 2]

@@ -92,8 +92,8 @@ class FileSource(Source):
 
     def _number_new_files(self) -> dict[int, Position]:
         """This waits for the first read, as the reads that are repeated before it may have numbered some."""
-        known = {partition.path for partition in self._partitions.values()}
-        new = [path for path in self._unnumbered or () if path not in known]
+        known = {os.path.abspath(partition.path) for partition in self._partitions.values()}
+        new = [path for path in self._unnumbered or () if os.path.abspath(path) not in known]
         self._unnumbered = None
         positions = {number: {"file": path} for number, path in enumerate(new, max(self._partitions, default=-1) + 1)}
         for number, position in positions.items():

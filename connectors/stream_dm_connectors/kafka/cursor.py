@@ -9,7 +9,8 @@ import pyarrow as pa
 from stream_dm.columns import values
 from stream_dm.connector import Position, Status
 
-HOW_TO_GO_ON = "To go on without them, run with --reset and the stream's name, which forgets its position."
+HOW_TO_GO_ON = "To go on without them, run once with --with <stream>.skip_gaps=true."
+HOW_TO_START_ANEW = "To read the topic from its start, run once with --reset <stream>."
 LONG_POLL_SECONDS = 0.5
 # A broker that is well answers every long poll, so older word than this says nothing about now.
 _FRESH_SECONDS = LONG_POLL_SECONDS + 1

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Collection, Coroutine
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +18,10 @@ from kafka.protocol.consumer import FetchRequest
 from stream_dm.connector import Unavailable
 from stream_dm.errors import StreamDmError
 from stream_dm_connectors.kafka.client import Client, Topic, check
-from stream_dm_connectors.kafka.cursor import HOW_TO_GO_ON, LONG_POLL_SECONDS, Cursor
+from stream_dm_connectors.kafka.cursor import HOW_TO_GO_ON, HOW_TO_START_ANEW, LONG_POLL_SECONDS, Cursor
 from stream_dm_connectors.kafka.decoding import decode
 from stream_dm_connectors.kafka.offsets import READ_COMMITTED, find_offsets, is_compacted
-from stream_dm_connectors.kafka.settings import Address, Start
+from stream_dm_connectors.kafka.settings import Address, SourceOptions
 
 log = logging.getLogger("stream_dm")
 
@@ -36,7 +36,7 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 2.0
 class Fetcher:
     """The public attributes are shared with the source, under `changed`."""
 
-    def __init__(self, client: Client, cursors: dict[int, Cursor], start: Start, until_end: bool) -> None:
+    def __init__(self, client: Client, cursors: dict[int, Cursor], options: SourceOptions, until_end: bool) -> None:
         self.changed = threading.Condition()
         self.cursors = cursors
         self.topic: Topic | None = None
@@ -49,7 +49,8 @@ class Fetcher:
         self.ready = False
         self.trouble: Unavailable | None = None
         self.failure: Exception | None = None
-        self._client, self._start, self._until_end = client, start, until_end
+        self._client, self._start, self._until_end = client, options.start, until_end
+        self._skip_gaps = options.skip_gaps
         self._ends: dict[int, int] | None = None
         self._busy: set[Address] = set()
         self._resting: set[int] = set()
@@ -71,7 +72,7 @@ class Fetcher:
         if self.topic and self.topic.id and known - {self.topic.id.hex}:
             self.failure = StreamDmError(
                 f"Topic {self._client.topic} is not the one that was being read: it was deleted and made "
-                f"again, or the URL has changed. The old one may have had unread messages. {HOW_TO_GO_ON}"
+                f"again, or the URL has changed. The old one may have had unread messages. {HOW_TO_START_ANEW}"
             )
             raise self.failure
 
@@ -226,7 +227,8 @@ class Fetcher:
             number = answer.partition_index
             try:
                 if answer.error_code == errors.OffsetOutOfRangeError.errno:
-                    await self._explain_gap(number)
+                    await self._cross_gap(number)
+                    continue
                 check(answer.error_code, f"read topic {self._client.topic}")
             except Unavailable as trouble:
                 self._report(trouble, [number])
@@ -245,16 +247,20 @@ class Fetcher:
                 self._note_recovery()
             self.changed.notify_all()
 
-    async def _explain_gap(self, partition: int) -> NoReturn:
+    async def _cross_gap(self, partition: int) -> None:
         client, offset = self._client, self.cursors[partition].fetched
         topic = await client.find_topic(create=False)
         first = (await find_offsets(client, topic, [partition], "earliest"))[partition]
         where = f"partition {partition} of topic {client.topic}"
-        if offset < first:
-            gap = f"Offsets {offset} to {first - 1} of {where} were deleted before they were read."
-        else:
+        if offset >= first:
             gap = f"Reading had reached offset {offset} of {where}, but the broker's log now ends before that."
-        raise StreamDmError(f"{gap} {HOW_TO_GO_ON}")
+            raise StreamDmError(f"{gap} {HOW_TO_START_ANEW}")
+        gap = f"Offsets {offset} to {first - 1} of {where} were deleted before they were read."
+        if not self._skip_gaps:
+            raise StreamDmError(f"{gap} {HOW_TO_GO_ON}")
+        log.warning("%s Going on without them.", gap)
+        with self.changed:
+            self.cursors[partition].fetched = first
 
     def _decode(self, answer: Any) -> tuple[pa.RecordBatch, int]:
         number, topic = answer.partition_index, self._client.topic

@@ -85,6 +85,7 @@ class Producer:
         if len(refused) == 1:
             raise StreamDmError(
                 f"A message of {size:,} bytes is too large for topic {self._client.topic}. Raise the topic's "
-                "max.message.bytes and run again."
+                "max.message.bytes and run again. Or filter such rows out and run once with --reset <sink>, which "
+                "leaves out the rows that the sink still owes."
             )
         self._batch_bytes = min(self._batch_bytes, size // 2)

@@ -76,7 +76,7 @@ _TRANSLATED = ("sasl_jaas_config", "ssl_endpoint_identification_algorithm")
 _FIXED = {
     "bootstrap_servers": ((), "the URL names the brokers"),
     "group_id": ((), "use the option group"),
-    "auto_offset_reset": ((), "use the option start; a gap in the offsets always stops the run"),
+    "auto_offset_reset": ((), "use the option start; a gap in the offsets stops the run unless skip_gaps is set"),
     "enable_auto_commit": (("false",), "offsets are committed once their rows are safely processed"),
     "isolation_level": (("read_committed",), "only committed messages are read"),
     "check_crcs": (("true",), "checksums are always checked"),
@@ -142,6 +142,7 @@ Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 class SourceOptions(Options):
     start: Annotated[Start, BeforeValidator(_parse_start)] = "earliest"
     group: str | None = Field(None, min_length=1, max_length=249)
+    skip_gaps: bool = False
     kafka: dict[str, object] = Field({}, repr=False)
 
 

@@ -63,7 +63,8 @@ class KafkaSink(Sink):
         if (largest := int(messages.sizes.max())) > MAX_MESSAGE_BYTES:
             raise StreamDmError(
                 f"A message of {largest:,} bytes is too large for topic {self._endpoint.topic}: "
-                f"the limit is {MAX_MESSAGE_BYTES >> 20} MiB."
+                f"the limit is {MAX_MESSAGE_BYTES >> 20} MiB. Filter such rows out and run once with --reset <sink>, "
+                "which leaves out the rows that the sink still owes."
             )
         return messages
 

@@ -42,7 +42,7 @@ class KafkaSource(Source):
         self._reported = {partition: cursor.offset for partition, cursor in self._cursors.items()}
         self._statuses = {}
         self._client = Client(self._endpoint)
-        self._fetcher = fetcher = Fetcher(self._client, self._cursors, self._options.start, until_end)
+        self._fetcher = fetcher = Fetcher(self._client, self._cursors, self._options, until_end)
         self._group = GroupReporter(self._client, self._options.group or f"stream-dm-{identity}")
         self._client.net.start()
         with fetcher.changed:
