@@ -85,9 +85,6 @@ class ClassifierModel(KeyedModel):
     def describe_key(self, slot: int) -> list[str]:
         return self.classifier.describe(slot, self.labels.classes.to_pylist())
 
-    def describe_key(self, slot: int) -> list[str]:
-        return self.classifier.describe(slot, self.labels.classes.to_pylist())
-
     def statistics(self) -> Mapping[str, float]:
         return self.evaluation.statistics() | (self._schedule.statistics() if self._schedule else {})
 
