@@ -59,7 +59,7 @@ class RiverClassifier(Classifier):
             model.learn_one(x, self._label(label))
 
     def describe(self, slot: int, labels: Sequence[object]) -> list[str]:
-        return repr(self._estimators[slot]).splitlines()
+        return self._estimators.describe(slot)
 
     def snapshot(self) -> State:
         return {"tallies": self._tallies.copy(), **self._estimators.snapshot()}

@@ -9,6 +9,7 @@ from river import base, naive_bayes
 
 from stream_dm.columns import Array
 from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.models.description import shortened
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.river import saving
 from stream_dm.models.river.parameters import RiverParameters
@@ -76,6 +77,9 @@ class Estimators:
         self._rows_since_measured += rows
         if self._rows_since_measured > self._bytes / 16:
             self.snapshot()
+
+    def describe(self, slot: int) -> list[str]:
+        return [f"river's {self.name}", *shortened(repr(self[slot]).splitlines())]
 
     def snapshot(self) -> State:
         saved = saving.dump(self._by_slot)

@@ -60,16 +60,14 @@ def build_model(parameters: RiverParameters, source: ModelInput) -> Operator:
 
 
 def _classifier(parameters: RiverParameters, source: ModelInput, estimators: Estimators) -> Operator:
-    boolean = source.label is None or pa.types.is_boolean(source.schema.field(source.label).type)
+    boolean = source.label_type in (None, pa.bool_())
     if not (boolean or estimators.kind._multiclass):
         raise UsageError(f"{estimators.name} tells only two classes apart, so its LABEL must be a boolean.")
     # The operator is that of any classifier, with river's in place of the one it was built with.
-    model = ClassifierModel(
-        NaiveBayesParameters.parse({"class_weight": parameters.class_weight}), replace(source, outputs=frozenset())
-    )
-    model.parts["classifier"] = model.classifier = RiverClassifier(
-        estimators, boolean, parameters.class_weight == "balanced"
-    )
+    stand_in = NaiveBayesParameters.parse({"class_weight": parameters.class_weight})
+    model = ClassifierModel(stand_in, replace(source, outputs=frozenset()))
+    model.classifier = RiverClassifier(estimators, boolean, balanced=parameters.class_weight == "balanced")
+    model.parts["classifier"] = model.classifier
     return model
 
 
@@ -100,7 +98,7 @@ class _RowByRow(KeyedModel):
         return list(map(nullable, self.outputs(batch.rows).T, self._types))
 
     def describe_key(self, slot: int) -> list[str]:
-        return repr(self.estimators[slot]).splitlines()
+        return self.estimators.describe(slot)
 
 
 class _Errors:
@@ -121,7 +119,7 @@ class _Errors:
 
 class Regression(_RowByRow):
     def __init__(self, source: ModelInput, estimators: Estimators) -> None:
-        kind = source.schema.field(source.label).type if source.label else pa.null()
+        kind = source.label_type or pa.null()
         if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
             raise UsageError(f"{estimators.name} needs a LABEL that is a number.")
         if source.label_after is not None or source.label_feed is not None:
