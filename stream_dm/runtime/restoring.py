@@ -1,11 +1,15 @@
 """Fits saved state to a plan, which may have been edited since."""
 
 import logging
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from stream_dm.errors import UsageError, did_you_mean
 from stream_dm.operators.base import BEGINNING
+from stream_dm.plan.heirs import inherited, is_carried_on
 from stream_dm.plan.physical import Node, Plan, Stream
 from stream_dm.runtime.clock import Clock
 from stream_dm.runtime.engine import Engine, stream_identity
@@ -22,7 +26,8 @@ NOTHING_SAVED = Checkpoint({"step": 0, "finished": False, "streams": {}, "nodes"
 class Kept:
     """The saved state that a plan takes over."""
 
-    nodes: frozenset[Node]
+    nodes: Mapping[Node, str]
+    """With the identity that each one's state was saved under."""
     streams: frozenset[str]
     sinks: frozenset[str]
 
@@ -36,13 +41,9 @@ def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str], reload_t
         {key: old for key, old in saved.facts[kind].items() if not (reload_tables and old["table"])}
         for kind in ("nodes", "streams")
     )
-    nodes = {node.identity: node for node in plan.nodes if node.identity}
+    heirs = inherited(plan.nodes, old_nodes)
     streams = {stream.name.lower(): stream_identity(stream) for stream in plan.streams}
-    edited = {
-        old["statement"].lower()
-        for identity, old in old_nodes.items()
-        if identity not in nodes or not set(old["parts"]) <= set(nodes[identity].parts)
-    }
+    edited = {old["statement"].lower() for key, old in old_nodes.items() if not is_carried_on(key, old["parts"], heirs)}
     edited |= {name for name, old in old_streams.items() if streams.get(name) != old["identity"]}
     sinks = {destination.name.lower() for destination in plan.destinations}
     known = {*edited, *streams, *sinks, *(node.statement.lower() for node in plan.nodes), DEAD_LETTERS_NAME}
@@ -55,7 +56,7 @@ def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str], reload_t
         )
     afresh = set(reset) - edited
     return Kept(
-        frozenset(node for key, node in nodes.items() if key in old_nodes and node.statement.lower() not in afresh),
+        {node: identity for node, identity in heirs.items() if node.statement.lower() not in afresh},
         frozenset(old_streams.keys() - set(reset)),
         frozenset(name for name in saved.facts["sinks"] if (name or DEAD_LETTERS_NAME) not in reset),
     )
@@ -65,8 +66,7 @@ def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
     engine.step_number = saved.facts["step"]
     events = {stream.name.lower() for stream in engine.plan.streams if not stream.primary_key}
     engine.finished = saved.facts["finished"] and kept.streams >= events
-    for node in kept.nodes:
-        _restore_node(node, saved)
+    _restore_nodes(kept.nodes, saved)
     for clock in engine.clocks:
         # Time cannot go back for an operator that keeps its state, even if its stream is read anew.
         time_goes_on = any(_runs_on(node, clock) for node in kept.nodes)
@@ -82,12 +82,11 @@ def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
 
 def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     """Starts the nodes that have no state of their own from another run's. Returns their statements."""
-    usable = {identity for identity, old in source.facts["nodes"].items() if not old["table"]}
-    nodes = [node for node in engine.plan.nodes if node not in kept.nodes and node.identity in usable]
+    usable = {identity: old for identity, old in source.facts["nodes"].items() if not old["table"]}
     # What the other run told of never reached this run's readers, so alerts and metrics start afresh.
-    nodes = [node for node in nodes if node.kind not in ("alert", "metric")]
-    for node in nodes:
-        _restore_node(node, source)
+    cold = [node for node in engine.plan.nodes if node not in kept.nodes and node.kind not in ("alert", "metric")]
+    nodes = inherited(cold, usable)
+    _restore_nodes(nodes, source)
     for clock in engine.clocks:
         if not any(_runs_on(node, clock) for node in nodes):
             continue
@@ -106,10 +105,15 @@ def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     return list(dict.fromkeys(node.statement for node in nodes))
 
 
-def _restore_node(node: Node, saved: Checkpoint) -> None:
-    node.operator.restore(unnest(f"node/{node.identity}", saved.state))
-    if not set(node.parts) <= set(saved.facts["nodes"][node.identity]["parts"]):
-        log.warning("%s has a new aggregate, which covers only the rows from now on.", node.statement)
+def _restore_nodes(heirs: Mapping[Node, str], saved: Checkpoint) -> None:
+    takers = Counter(heirs.values())
+    for node, identity in heirs.items():
+        state = unnest(f"node/{identity}", saved.state)
+        if takers[identity] > 1:
+            state = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in state.items()}
+        node.operator.restore(state)
+        if not set(node.parts) <= set(saved.facts["nodes"][identity]["parts"]):
+            log.warning("%s has a new aggregate, which has seen none of the earlier rows.", node.statement)
 
 
 def _runs_on(node: Node, clock: Clock) -> bool:

@@ -162,7 +162,7 @@ class Run:
         return (
             not (self._edited or self._options.warm_from)
             and sinks == {outlet.identity for outlet in self.outlets}
-            and kept.nodes == {node for node in self.engine.plan.nodes if node.identity}
+            and kept.nodes == {node: node.identity for node in self.engine.plan.nodes if node.identity}
             and len(kept.streams) == len(self.engine.inlets)
         )
 

@@ -261,3 +261,14 @@ def test_an_optional_field_is_not_taken_for_a_typo_after_a_restart():
         write_lines("in.jsonl", rows[:count])
         resume(sql)
     assert ids() == [1, 2]
+
+
+def test_a_window_that_an_edit_splits_in_two_keeps_its_state_in_both(unbroken):
+    second = """CREATE SINK sizes INTO 'sizes.jsonl' AS
+      SELECT card, count(*) AS n FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY window_start, card;"""
+    resume(SQL + second, stop_at=5)
+    resume(SQL + second.replace("AS n", "AS n, max(id + 1) AS newest"))
+    sizes = [(row["card"], row["n"]) for row in read_lines("sizes.jsonl")]
+    assert written()[0] == unbroken[0]
+    run(SQL + second)
+    assert sizes == [(row["card"], row["n"]) for row in read_lines("sizes.jsonl")]
