@@ -11,7 +11,7 @@ demo: .venv/.engine
 	$(BIN)/stream-dm demo fraud
 
 test: .venv/.dev
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
