@@ -108,6 +108,18 @@ def _end_to_end(batches: Sequence[Batch]) -> Batch:
     return Batch(concat_rows([batch.rows for batch in filled]), places, origins, filled[0].times)
 
 
+class Delay(Operator):
+    """Moves rows to later places, which makes them wait in the Merger that follows."""
+
+    def __init__(self, schema: pa.Schema, by: int) -> None:
+        self.schema = schema
+        self._by = by
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        (batch,) = inputs
+        return Batch(batch.rows, batch.places + self._by, batch.origins, batch.times.shifted(self._by))
+
+
 class UnionAll(Operator):
     """The rows of several inputs with one schema, by place and then by input."""
 

@@ -124,3 +124,24 @@ SELECT id, p.* EXCLUDE (c) FROM (SELECT id, {'a': k, 'b': n + 1, 'c': x} AS p FR
 
 -- case: the column of USING after a right join
 SELECT * FROM (SELECT ts, id FROM s) a RIGHT JOIN (SELECT g, ts FROM r) b USING (ts);
+
+-- case: a share of all groups
+SELECT k, sum(n) / sum(sum(n)) OVER () AS share FROM s GROUP BY k;
+
+-- case: a share of the groups of a partition
+SELECT k, g, count(*) / sum(count(*)) OVER (PARTITION BY g) AS share FROM s GROUP BY k, g;
+
+-- case: a share of totals and sorted rows together
+SELECT k, n / sum(n) OVER () AS share
+FROM (SELECT k, sum(n) AS n FROM s GROUP BY k UNION ALL (SELECT k, n FROM r ORDER BY id LIMIT 9));
+
+-- case: a window on a union whose sides lag differently
+WITH u AS (SELECT k, ts FROM s UNION ALL SELECT k, window_start FROM TUMBLE(r, ts, INTERVAL '3' MINUTE) GROUP BY ALL)
+SELECT window_end, count(*) AS n FROM TUMBLE(u, ts, INTERVAL '1' MINUTE) GROUP BY window_end;
+
+-- case: a union whose sides lag differently
+SELECT k, ts FROM s UNION ALL SELECT k, window_start FROM TUMBLE(r, ts, INTERVAL '3' MINUTE) GROUP BY ALL;
+
+-- case: the starts of windows that are also ends
+SELECT k, window_start FROM TUMBLE(s, ts, INTERVAL '1' MINUTE)
+INTERSECT SELECT k, window_end FROM TUMBLE(r, ts, INTERVAL '1' MINUTE);

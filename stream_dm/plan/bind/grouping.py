@@ -130,7 +130,9 @@ def group(
         times, slide = {key: time for key, time in relation.times.items() if key in grouped.keys}, relation.slide
     else:
         times, slide = _bound_times(window), None if shape.kind == "rows" else shape.slide or None
-    return Relation(grouped, (), rows, times, relation.endless, timed, slide)
+    updates = shape.kind == "totals" and bool(shape.slide)
+    at_once = relation.at_once or (shape.kind == "totals" and not updates)
+    return Relation(grouped, (), rows, times, relation.endless, timed, slide, at_once=at_once, updates=updates)
 
 
 def _window(context: Context, relation: Relation, keys: Sequence[Column], query: exp.Expr) -> Windowing:

@@ -137,7 +137,7 @@ def _check_asof(pairing: Pairing, bounds: TimeBounds | None, others: Sequence[ex
 def _no_bounds(pairing: Pairing) -> NoReturn:
     left, right = _time_names(pairing)
     raise SqlError(
-        "This join would keep every row for ever. Bound it in time, with "
+        f"This join would keep every row for ever. Bound it in time{' in ON, not in WHERE' * pairing.outer}, with "
         f"AND {right} BETWEEN {left} - INTERVAL '1' HOUR AND {left}, or with equal window_end on two windows. "
         "For the newest match, write ASOF JOIN. For reference data, declare one side with CREATE TABLE.",
         pairing.written.this,

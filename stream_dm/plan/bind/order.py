@@ -87,7 +87,7 @@ def sorted_at_end(
         offset=offset,
     )
     relation = replace(relation, node=node, rows=frozenset([identity]))
-    return replace(relation, times={}, timed=False, slide=None) if keys else relation
+    return replace(relation, times={}, timed=False, slide=None, at_once=True) if keys else relation
 
 
 def _limit(context: Context, query: exp.Expr) -> tuple[int | None, int]:

@@ -107,9 +107,15 @@ def _lag_arguments(context: Context, node: exp.Expr) -> tuple[exp.Expr, int, exp
 def _extent(context: Context, relation: Relation, window: exp.Window, keys: Sequence[Expression]) -> Extent:
     spec = window.args.get("spec")
     if not spec:
-        if any(key.output in relation.times for key in keys):
+        if relation.at_once or any(key.output in relation.times for key in keys):
             # The rows of such a partition share one time, so they are all peers.
             return Extent("range", 0)
+        if relation.updates and not window.args.get("order"):
+            raise SqlError(
+                "EMIT EVERY gives a group again whenever it changes, so OVER would count it many times. "
+                "Group in a window and write OVER (PARTITION BY window_end), or give the frame with ROWS.",
+                window,
+            )
         return Extent("range" if window.args.get("order") else "rows", None)
     kind, excluded = spec.text("kind").lower() or str(spec.args.get("kind")).lower(), spec.text("exclude").upper()
     if kind not in ("rows", "range"):

@@ -63,6 +63,8 @@ def bind_source(context: Context, source: exp.Expr, grouping: bool = False) -> R
     """What FROM names. With `grouping`, the bounds of a window are left for the caller to compute."""
     if isinstance(source, exp.Select | exp.SetOperation):
         return bind_query(context, source)
+    if isinstance(source, exp.Values):
+        raise SqlError("VALUES cannot be read. Put the rows in a file for CREATE TABLE, or look up with CASE.", source)
     if not isinstance(source, exp.Subquery | exp.Table):
         raise SqlError("Expected a stream, a view, a model, a window or a subquery here.", source)
     _allow(source, "this", "alias", "pivots", "with_", *_ARRANGING * isinstance(source, exp.Subquery))

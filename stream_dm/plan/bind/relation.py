@@ -73,6 +73,10 @@ class Relation:
     """Only between FROM and GROUP BY. Its bounds are among the fields, but the node does not have them yet."""
     table: Table | None = None
     near: Mapping[Column, Near] = field(default_factory=dict)
+    at_once: bool = False
+    """Whether all rows come together, when the input ends."""
+    updates: bool = False
+    """Whether a group's row comes again whenever it has changed."""
 
     @property
     def visible(self) -> list[Field]:

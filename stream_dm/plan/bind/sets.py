@@ -48,6 +48,10 @@ def _operation(context: Context, inputs: Sequence[Relation], operation: exp.Expr
     kind, keeps_all, at = _KINDS[type(operation)], not operation.args.get("distinct"), operation.expression
     inputs = _aligned(context, inputs, operation)
     result = _combine(context, inputs, kind, keeps_all)
+    if kind == "union" and keeps_all and result.at_once:
+        # Each side's rows share a place, but not with those of the others.
+        same = context.scalars.expression(exp.Literal.number(0), "end")
+        return sorted_at_end(context, context.computed(result, [same]), [OrderKey(same.output)])
     if (kind == "union" and keeps_all) or any(time.column for time in result.times.values()):
         return result
     if result.endless:
@@ -85,14 +89,16 @@ def _aligned(context: Context, inputs: Sequence[Relation], operation: exp.Expr) 
 
 def _combine(context: Context, inputs: Sequence[Relation], kind: SetKind, keeps_all: bool) -> Relation:
     stacks = list(zip(*(relation.fields for relation in inputs), strict=True))
-    identity = digest(kind, keeps_all, [relation.lineage for relation in inputs])
+    delays = _delays(inputs)
+    identity = digest(kind, keeps_all, [relation.lineage for relation in inputs], *filter(any, [delays]))
     sources, fields, times = {}, [], {}
     for stack in stacks:
         parts = tuple(field.column for field in stack)
         column = Column(digest(identity, [part.lineage for part in parts]), parts[0].type, stack[0].name)
         sources[column] = parts
         fields.append(Field(stack[0].name, column))
-        found = [relation.times.get(part) for relation, part in zip(inputs, parts, strict=True)]
+        given = (relation.times.get(part) for relation, part in zip(inputs, parts, strict=True))
+        found = [time and time.delayed(delay) for time, delay in zip(given, delays, strict=True)]
         if found[0] and all(time and time.lag == found[0].lag for time in found):
             times[column] = Time(column if all(time and time.column for time in found) else None, found[0].lag)
     node = Combine(
@@ -102,6 +108,7 @@ def _combine(context: Context, inputs: Sequence[Relation], kind: SetKind, keeps_
         kind=kind,
         all=keeps_all,
         sources=sources,
+        delays=delays,
     )
     compared = [] if kind == "union" and keeps_all else sorted(column.lineage for column in sources)
     slides = [relation.slide for relation in inputs if relation.slide]
@@ -113,7 +120,20 @@ def _combine(context: Context, inputs: Sequence[Relation], kind: SetKind, keeps_
         endless=any(relation.endless for relation in inputs),
         timed=all(relation.timed for relation in inputs),
         slide=max(slides) if len(slides) == len(inputs) else None,
+        at_once=all(relation.at_once for relation in inputs),
+        updates=any(relation.updates for relation in inputs),
     )
+
+
+def _delays(inputs: Sequence[Relation]) -> tuple[int, ...]:
+    """The least by which each input must be held back, so that a column that is a time in all of them stays one."""
+    choices = []
+    for stack in zip(*(relation.fields for relation in inputs), strict=True):
+        times = (relation.times.get(field.column) for relation, field in zip(inputs, stack, strict=True))
+        lags = [time.lag for time in times if time and time.column]
+        if len(lags) == len(inputs):
+            choices.append(tuple(max(lags) - lag for lag in lags))
+    return min(choices, key=max, default=(0,) * len(inputs))
 
 
 def _at_one_time(context: Context, inputs: Sequence[Relation], at: exp.Expr) -> list[Relation]:

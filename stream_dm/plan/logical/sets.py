@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeAlias
 
 from stream_dm.operators.base import Operator
-from stream_dm.operators.merging import UnionAll
+from stream_dm.operators.merging import Delay, UnionAll
 from stream_dm.operators.sets import SetOperation
 from stream_dm.plan.expressions import Column, digest
 from stream_dm.plan.logical.base import Logical, names_of
@@ -21,6 +21,8 @@ class Combine(Logical):
     all: bool
     sources: Mapping[Column, tuple[Column, ...]]
     """For each of its columns, that of each input."""
+    delays: tuple[int, ...]
+    """By how much each input is held back, so that their times line up."""
 
     @property
     def carries_input(self) -> bool:
@@ -39,14 +41,14 @@ class Combine(Logical):
         return self.identity, *self.sources
 
     @property
-    def _compares_rows(self) -> bool:
+    def compares_rows(self) -> bool:
         return self.kind != "union" or not self.all
 
     def needs(self, wanted: Collection[Column], side: int = 0) -> set[Column]:
         return {sources[side] for sources in self.sources.values()}
 
     def holding(self, wanted: Collection[Column]) -> Self:
-        if self._compares_rows:
+        if self.compares_rows:
             return self
         return replace(self, sources={column: sources for column, sources in self.sources.items() if column in wanted})
 
@@ -60,8 +62,11 @@ class Combine(Logical):
             for side, edge in enumerate(edges)
         ]
         schema = schema_of(names)
+        for side, delay in enumerate(self.delays):
+            if delay:
+                inputs[side] = Edge(lowering.add(self, Delay(schema, delay), [inputs[side]], "delay"), names)
         operator: Operator = (
-            SetOperation(schema, self.kind, self.all) if self._compares_rows else UnionAll(schema, len(inputs))
+            SetOperation(schema, self.kind, self.all) if self.compares_rows else UnionAll(schema, len(inputs))
         )
         identity = digest(self.identity, [column.lineage for column in names])
         combined = Edge(lowering.add(self, operator, inputs, self.kind, identity), names)
