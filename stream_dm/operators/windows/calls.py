@@ -7,7 +7,10 @@ import pyarrow as pa
 
 from stream_dm.aggregates.base import AggregateCall
 from stream_dm.columns import Array, empty_rows, flags
+from stream_dm.state.arrays import grown
 from stream_dm.state.base import State, nest, unnest
+
+NO_WINDOW = -(2**63)
 
 
 class Calls:
@@ -19,6 +22,8 @@ class Calls:
         self.fields = [pa.field(call.output, call.aggregate.result_type) for call in calls]
         self._positions = [list(by_identity).index(call.identity) for call in calls]
         self._schema = schema
+        # For a call that an edit added: by slot, the start of the key's last window that held rows before it.
+        self._missed: dict[str, Array] = {}
 
     def prepare(self, rows: pa.RecordBatch) -> list[pa.Array]:
         every_row = np.ones(len(rows), np.bool_)
@@ -41,6 +46,26 @@ class Calls:
         """The columns of `fields`."""
         return [results[position] for position in self._positions]
 
+    def whole(self, results: Sequence[pa.Array], slots: Array, starts: Array) -> list[pa.Array]:
+        """The results of these windows, with NULL where a call has not seen all of the rows."""
+        columns = list(results)
+        for position, call in enumerate(self.distinct):
+            if (missed := self._missed.get(call.identity)) is not None:
+                missed = self._missed[call.identity] = grown(missed, int(slots.max()) + 1, NO_WINDOW)
+                if (partial := starts <= missed[slots]).any():
+                    columns[position] = columns[position].take(pa.array(np.arange(len(slots)), mask=partial))
+        return columns
+
+    def note_added(self, restored: State, last_starts: Array) -> None:
+        """`last_starts` has, by slot, the start of the key's last window that holds rows, or NO_WINDOW."""
+        for call in self.distinct:
+            if not unnest(f"calls/{call.identity}", restored):
+                self._missed[call.identity] = last_starts.copy()
+
+    def keep_slots(self, kept: Array) -> None:
+        size = int(kept.max(initial=0)) + 1
+        self._missed = {call: grown(missed, size, NO_WINDOW)[kept] for call, missed in self._missed.items()}
+
     def compact(self, kept: Array) -> None:
         if len(kept):
             # A call added at a restart has no cells until it has run.
@@ -49,7 +74,7 @@ class Calls:
             call.aggregate.compact(kept.astype(np.int32))
 
     def snapshot(self) -> State:
-        state: State = {}
+        state: State = {f"missed/{call}": missed.copy() for call, missed in self._missed.items()}
         for call in self.distinct:
             state |= nest(f"calls/{call.identity}", call.aggregate.snapshot())
         return state
@@ -58,6 +83,9 @@ class Calls:
         for call in self.distinct:
             if saved := unnest(f"calls/{call.identity}", state):
                 call.aggregate.restore(saved)
+            if f"missed/{call.identity}" in state:
+                self._missed[call.identity] = state[f"missed/{call.identity}"]
 
     def state_bytes(self) -> int:
-        return sum(call.aggregate.state_bytes() for call in self.distinct)
+        missed = sum(starts.nbytes for starts in self._missed.values())
+        return missed + sum(call.aggregate.state_bytes() for call in self.distinct)

@@ -45,6 +45,7 @@ class CountWindow(SlicedWindow):
     def restore(self, state: State) -> None:
         super().restore(state)
         self._counts = state["counts"]
+        self._calls.note_added(state, self._counts - 1)
 
     def state_bytes(self) -> int:
         return super().state_bytes() + self._counts.nbytes

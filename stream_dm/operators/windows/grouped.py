@@ -81,7 +81,8 @@ class GroupedWindow(Operator):
         if not emitted:
             return None
         slots, starts, ends = np.concatenate(emitted, axis=1)
-        return Results(slots, starts, ends, [pa.concat_arrays(parts) for parts in zip(*results, strict=True)])
+        columns = [pa.concat_arrays(parts) for parts in zip(*results, strict=True)]
+        return Results(slots, starts, ends, self._calls.whole(columns, slots, starts))
 
     def _program(self, tape: Tape, call: AggregateCall) -> Array:
         lane = LARGE if self._two_programs and not call.aggregate.small else MAIN

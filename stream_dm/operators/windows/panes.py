@@ -87,6 +87,7 @@ class SlicedWindow(GroupedWindow):
         renumbered = np.zeros(pool[_SIZE], np.int32)
         renumbered[kept] = np.arange(len(kept))
         slots = self._keys.compact()
+        self._calls.keep_slots(slots)
         lists = lists[slots]
         lists[:, :_LENGTH] = renumbered[lists[:, :_LENGTH]]
         self._panes = Panes(lists, renumbered[links[kept]], slices[kept], np.array([len(kept), 0, pool[_LIVE]]))

@@ -16,6 +16,7 @@ from stream_dm.columns import TIMESTAMP, Array
 from stream_dm.errors import UsageError
 from stream_dm.jit import kernel
 from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn
+from stream_dm.operators.windows.calls import NO_WINDOW
 from stream_dm.operators.windows.grouped import GroupedWindow
 from stream_dm.operators.windows.tape import CURSOR, MAIN, Tape, fits, note, write
 from stream_dm.operators.windows.timers import Timers, earliest, pop, push
@@ -26,7 +27,7 @@ from stream_dm.state.base import State, nest, unnest
 # A key's session, and the earliest time that it may grow back to. A new key has _NONE in all three; one that
 # is only remembered has a floor, which is where its last session ended.
 _START, _END, _FLOOR = range(3)
-_NONE = -(2**63)
+_NONE = NO_WINDOW
 # The open sessions, the time up to which sessions have closed, and how many keys this step forgot.
 _OPEN, _HORIZON, _FORGOTTEN = range(3)
 
@@ -83,6 +84,7 @@ class SessionWindow(GroupedWindow):
         if self._keys.sparse:
             kept = self._keys.compact()
             self._calls.compact(kept)
+            self._calls.keep_slots(kept)
             self._sessions = self._sessions[kept]
             self._timers = self._timers.trimmed()
             for entries in (self._timers.queue, self._timers.heap):
@@ -100,6 +102,7 @@ class SessionWindow(GroupedWindow):
         super().restore(state)
         self._sessions, self._progress = state["sessions"], state["progress"]
         self._timers = Timers(**unnest("timers", state))
+        self._calls.note_added(state, self._sessions[:, _START])
 
     def state_bytes(self) -> int:
         return super().state_bytes() + sum(a.nbytes for a in (self._sessions, self._forgotten, *self._timers))

@@ -9,9 +9,11 @@ from stream_dm.aggregates.base import AggregateCall
 from stream_dm.columns import TIMESTAMP, Array
 from stream_dm.jit import kernel
 from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn
+from stream_dm.operators.windows.calls import NO_WINDOW
 from stream_dm.operators.windows.grid import Grid, check_output
 from stream_dm.operators.windows.panes import (
     HEAD,
+    TAIL,
     Panes,
     SlicedWindow,
     Slicing,
@@ -104,6 +106,9 @@ class TimeWindow(SlicedWindow):
     def restore(self, state: State) -> None:
         super().restore(state)
         self._active, self._progress = state["active"], state["progress"]
+        tails = self._panes.lists[:, TAIL]
+        last_windows = self._panes.slices[tails] // self._slicing.stride
+        self._calls.note_added(state, np.where(tails, last_windows * self._slicing.slide, NO_WINDOW))
 
     def state_bytes(self) -> int:
         return super().state_bytes() + self._active.nbytes
