@@ -204,7 +204,7 @@ def test_a_table_stays_compact_under_updates_and_empties():
     assert sizes[-1] < sizes[0] / 100
 
 
-def test_kept_rows_outlive_renamed_and_added_columns(caplog):
+def test_kept_rows_outlive_renamed_and_added_columns():
     joiner = Joiner(lambda: TableJoin(NO_LEFT.schema, TABLE, ["lk"], ["rid"], ["rid"], False, None, {"rk": "rank"}))
     joiner.feed(unplaced(NO_LEFT), unplaced(changes([(1, 5, 0, False)])))
     edited = pa.schema({"rk": pa.int64(), "_deleted": pa.bool_(), "level": pa.int64(), "user": pa.int64()})
@@ -215,4 +215,3 @@ def test_kept_rows_outlive_renamed_and_added_columns(caplog):
         unplaced(side("l", [1], [0])), unplaced(pa.RecordBatch.from_pylist([], edited))
     ).rows.to_pylist()
     assert (row["user"], row["level"], row["rk"]) == (1, 5, None)
-    assert "now reads rk" in caplog.text

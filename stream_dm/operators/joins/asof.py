@@ -71,7 +71,6 @@ class AsofJoin(Operator):
 
     def restore(self, state: State) -> None:
         self._merger.restore(unnest("merger", state))
-        self._right.warn_of_new_columns(unnest("log", state))
         self._log.restore(unnest("log", state))
         self._load(self._log)
 

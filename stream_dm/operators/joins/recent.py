@@ -71,7 +71,6 @@ class RecentRows:
         return self.log.snapshot()
 
     def restore(self, state: State) -> None:
-        self._side.warn_of_new_columns(state)
         self.log.restore(state)
         self._numbers[:] = self.log.start
         for _, rows in slices(self.log):

@@ -1,6 +1,5 @@
 """One input of a join, under the column names by which its rows are saved."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -8,7 +7,6 @@ import pyarrow as pa
 
 from stream_dm.columns import Array, present, values
 from stream_dm.operators.base import BEGINNING, END, Batch, TimeColumn
-from stream_dm.state.base import State
 from stream_dm.state.keys import KeyIndex
 from stream_dm.state.row_log import RowLog
 
@@ -87,17 +85,6 @@ class Side:
 
     def as_given(self, batch: Batch) -> Batch:
         return batch.with_rows(batch.rows.select(range(len(self.given))).rename_columns(self.given.names))
-
-    def warn_of_new_columns(self, saved: State) -> None:
-        """`saved` is the snapshot of a log of this side's rows."""
-        names = zip(self.given.names, self.schema.names, strict=False)
-        new = [given for given, name in names if name not in saved["tail"].schema.names]
-        if new and (len(saved["tail"]) or saved["bounds"][-1]):
-            logging.getLogger("stream_dm").warning(
-                "A join now reads %s, which it did not keep before: the rows that it holds have NULL there. "
-                "--reset on the statement and on its table or stream reads them again.",
-                ", ".join(new),
-            )
 
 
 def slices(log: RowLog) -> Iterator[tuple[int, pa.RecordBatch]]:

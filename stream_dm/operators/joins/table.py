@@ -60,7 +60,6 @@ class TableJoin(Operator):
         return self._log.snapshot()
 
     def restore(self, state: State) -> None:
-        self._table.warn_of_new_columns(state)
         self._log.restore(state)
         self._load(self._log)
 
