@@ -40,7 +40,8 @@ class Fetch:
     Each batch of `records` has `_partition` (int32), `_offset` (int64; in a file, the line) and either `_value`
     (binary, one message) or `_fields` (a struct of the columns as the source has them). It may have `_key`
     (binary), `_timestamp` (TIMESTAMP), `_topic`, `_file` (text) and `_problem` (text; not NULL where the record
-    could not be read), and columns that only a format reads, such as a CSV file's layout. Across the batches, records are sorted by partition, then offset.
+    could not be read), and columns that only a format reads, such as a CSV file's layout. Across the batches,
+    records are sorted by partition, then offset.
     """
 
     records: Sequence[pa.RecordBatch]

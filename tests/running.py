@@ -34,7 +34,9 @@ def read_lines(path):
 
 def run(sql, *, stop_at=None, crash_at=None, overrides=None, reset=(), optimize=True, **options):
     """`stop_at` acts like SIGTERM after that many steps; `crash_at` ends the run there with no checkpoint."""
-    running = Run(Program(sql, "query.sql", overrides or Overrides(), optimize), RunOptions(reset=frozenset(reset), **options))
+    running = Run(
+        Program(sql, "query.sql", overrides or Overrides(), optimize), RunOptions(reset=frozenset(reset), **options)
+    )
     real_step = running.engine.step
 
     def step(what):

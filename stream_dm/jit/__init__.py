@@ -2,8 +2,8 @@
 
 Importing this package does not import numba: that happens at a kernel's first call, so planning a query stays
 quick. Kernels run without the GIL and without reference counting, so they cannot allocate arrays: the caller
-passes every output and scratch buffer. They take no default arguments and do not recurse. With NUMBA_DISABLE_JIT=1 they run as plain Python, and with
-NUMBA_BOUNDSCHECK=1 every index is checked.
+passes every output and scratch buffer. They take no default arguments and do not recurse. With NUMBA_BOUNDSCHECK=1
+every index is checked.
 """
 
 from collections.abc import Callable

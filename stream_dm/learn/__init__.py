@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("river") is None:
-    raise ImportError("stream_dm.learn needs the river library. Install it with: pip install 'stream-dm[river]'")
+    raise ImportError("stream_dm.learn needs the river library. Install it with: pip install river")
 
 from stream_dm.learn.classifiers import (
     LDA,

@@ -4,6 +4,8 @@ A table entry is the upper half of a key's hash and its slot plus one. A slot's 
 to 15 bytes and its length, or where a longer key starts in the arena and its length.
 """
 
+from typing import Any
+
 import numpy as np
 
 from stream_dm.columns import Array
@@ -58,7 +60,7 @@ def _describe(data: Array, start: int, length: int) -> tuple[np.uint64, np.uint6
 
 
 @inline
-def _same(data: Array, start: int, arena: Array, stored: int, length: int) -> bool:
+def _same(data: Array, start: int, arena: Array, stored: Any, length: Any) -> bool:
     different = _word(data, start + length - 8) ^ _word(arena, stored + length - 8)
     for i in range(0, length - 8, 8):
         different |= _word(data, start + i) ^ _word(arena, stored + i)
@@ -95,7 +97,7 @@ def look_up(
             first, second, hashed = scratch[i, 0], scratch[i, 1], scratch[i, 2]
             row = block + i
             at = (hashed >> U(32)) & mask
-            slot = -1
+            slot: Any = -1
             while table[at] != 0:
                 if (table[at] ^ hashed) <= _LOW:
                     found = (table[at] & _LOW) - U(1)

@@ -55,8 +55,9 @@ def pack(columns: Sequence[pa.Array]) -> Packed:
             fixed += sum(widths) + len(widths)
         else:
             text = _as_text(column)
-            fields.append((valid, read_only(text.data), text.offsets))
-            _measure_text(*fields[-1], offsets)
+            field = (valid, read_only(text.data), text.offsets)
+            fields.append(field)
+            _measure_text(*field, offsets)
     _accumulate(offsets, fixed)
     data = np.empty(offsets[-1], np.uint8)
     at = offsets[:-1].copy()

@@ -1,7 +1,7 @@
 """Counts of how predictions turned out, in fixed memory, and the figures that follow from them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         for name, array in self.arrays.items():
-            array += other.arrays[name]
+            np.add(array, other.arrays[name], out=array)
 
     def ranking(self, positive: int) -> Ranking:
         """For a label with the codes 0 and 1 only."""
@@ -143,7 +143,7 @@ def _count(outcomes: Outcomes, sums: Array, classes: Array, bins: Array) -> None
         classes[_RIGHT, label] += right
         if confidence == confidence:
             doubt = 1.0 - confidence
-            place = (np.float64(doubt).view(np.int64) >> _SHIFT) - _FIRST_BIN
+            place: Any = (np.float64(doubt).view(np.int64) >> _SHIFT) - _FIRST_BIN
             bins[int(prediction == 1), right, min(max(place, 0), _BINS - 1)] += 1
             loss -= math.log(max(confidence if right else doubt, _LEAST_CHANCE))
     sums[_MAJORITY_RIGHT] += majority_right

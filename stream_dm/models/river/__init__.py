@@ -10,7 +10,7 @@ from stream_dm.operators.base import Operator
 
 def _build(parameters: RiverParameters, source: ModelInput) -> Operator:
     if importlib.util.find_spec("river") is None:
-        raise UsageError("This model needs the river library. Install it with: pip install 'stream-dm[river]'")
+        raise UsageError("This model needs the river library. Install it with: pip install river")
     from stream_dm.models.river.families import build_model
 
     return build_model(parameters, source)
