@@ -166,7 +166,7 @@ def compare(names: list[str], events: int, folder: Path) -> None:
             ratios[name] = min(theirs.values()) / ours[name]
             ratio = f"{ratios[name]:.2f}x"
         times = [f"{seconds:.2f}" for seconds in (ours[name], *theirs.values())] + [""] * 2 * query.updates
-        note = "final result only; Flink's is a stream of updates" if query.updates else query.note
+        note = "not append-only: the final result only" if query.updates else query.note
         rows[name] = (query.title, f"{answer_rows:,}", *times, ratio, note)
 
     print_table(

@@ -47,7 +47,7 @@ class Query:
     streams: tuple[str, ...] = ("bid",)
     tables: tuple[str, ...] = ()
     updates: bool = False
-    """Flink keeps revising this result and stream-dm gives it once, so their times do not compare."""
+    """Later events revise this result. stream-dm gives it once, at the end, so it is not timed against Flink."""
     note: str = ""
 
     def text(self, engine: str) -> str:
@@ -104,6 +104,15 @@ QUERIES = {
                   FROM {bid_hops} GROUP BY window_start, window_end, auction)
         ) WHERE place <= 1""",
         note="as a top-1 on both sides",
+    ),
+    "q6": Query(
+        "Average selling price by seller",
+        f"""SELECT seller, round(avg(winning), 2) AS average FROM (
+            SELECT a.seller, max(b.price) AS winning FROM {_VALID_BIDS} GROUP BY a.id, a.seller, a.expires
+            QUALIFY row_number() OVER (PARTITION BY a.seller ORDER BY a.expires DESC, a.id) <= 10
+        ) GROUP BY seller""",
+        streams=("auction", "bid"),
+        updates=True,
     ),
     "q7": Query(
         "Highest bid",
@@ -181,6 +190,12 @@ QUERIES = {
         QUALIFY row_number() OVER (PARTITION BY auction, bidder ORDER BY rowid DESC) = 1""",
         updates=True,
     ),
+    "q19": Query(
+        "Auction top-10 price",
+        """SELECT *, row_number() OVER (PARTITION BY auction ORDER BY price DESC, extra) AS place
+        FROM bid QUALIFY place <= 10""",
+        updates=True,
+    ),
     "q20": Query(
         "Expand bid with auction",
         """SELECT b.auction, b.bidder, b.price, b.channel, b.url, b.ts, b.extra, a.item, a.description, a.initial_bid,
@@ -201,8 +216,4 @@ QUERIES = {
     ),
 }
 
-NOT_RUN = {
-    "q6": ("Average selling price by seller", "a frame over winning bids, which later bids revise"),
-    "q12": ("Processing time windows", "no window follows the wall clock, as a replay would differ"),
-    "q19": ("Auction top-10 price", "a ranking without a window, which later bids revise"),
-}
+NOT_RUN = {"q12": ("Processing time windows", "no window follows the wall clock, as a replay would differ")}

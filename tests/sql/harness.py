@@ -39,14 +39,15 @@ CREATE MACRO sessions(source, gap) AS TABLE
 """
 
 
-def write_streams(rng, rows=500):
+def write_streams(rng, rows=500, late=False):
     """Two files a stream: out of order within the delay, with equal stamps, NULLs, gaps and many keys.
 
-    `id` counts in stream order, so `ORDER BY id` is how DuckDB is told of it.
+    `id` counts in stream order, so `ORDER BY id` is how DuckDB is told of it. With `late`, one row in 20 is
+    up to two minutes behind, and DuckDB's answers no longer apply.
     """
     for name in "sr":
         time, arriving = 0, []
-        for _ in range(rows):
+        for number in range(rows):
             time += rng.choice([0, 0, 0.1, 0.7, 1, 2, 5] + [400] * (rng.random() < 0.05))
             row = {
                 "k": rng.choice([None, "a", "b", "c", "é", f"rare{rng.randrange(60)}"]),
@@ -54,7 +55,8 @@ def write_streams(rng, rows=500):
                 "x": rng.choice([None, *(round(rng.gauss(50, 30), 2) for _ in range(6))]),
                 "n": rng.choice([None, *range(-3, 9)]),
             }
-            arriving.append((rng.randrange(2), time + rng.uniform(0, 9), round(time, 1), row))
+            most_delay = 120 if late and number % 20 == 0 else 9
+            arriving.append((rng.randrange(2), time + rng.uniform(0, most_delay), round(time, 1), row))
         arriving.sort(key=lambda entry: entry[:2])
         for number, entry in enumerate(sorted(arriving, key=lambda entry: entry[2])):
             entry[3].update(id=number, ts=at(entry[2]))
