@@ -1,6 +1,5 @@
 """Compares a query with DuckDB's batch answer on seeded random streams."""
 
-import random
 import re
 import shutil
 from datetime import datetime
