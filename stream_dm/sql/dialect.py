@@ -17,7 +17,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 from stream_dm.sql.errors import SqlError
 
 _SPECIAL_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "POSITION", "SUBSTRING", "TRIM", "OVERLAY")
-_CLAUSE_WORDS = (["EMIT", "EVERY"], ["LEARN", "WHERE"], ["FEATURES", "("])
+_CLAUSE_WORDS = (["EMIT", "EVERY"], ["EMIT", "CHANGES"], ["EMIT", "FINAL"], ["LEARN", "WHERE"], ["FEATURES", "("])
 _SYMBOLS = {"L_PAREN": "(", "R_PAREN": ")", "R_BRACKET": "]", "R_BRACE": "}", "ALIAS": "AS", "COMMA": ","}
 
 
@@ -91,10 +91,18 @@ class QueryParser(DuckDBParser):
         return None if self._at_clause() else super()._parse_table_alias(alias_tokens)
 
     def _parse_lambda(self, alias: bool = False) -> exp.Expr | None:
-        # Flink writes the input of a window as TABLE name.
-        if self._next.token_type not in (TokenType.COMMA, TokenType.R_PAREN):
-            self._match(TokenType.TABLE)
-        return super()._parse_lambda(alias)
+        # Flink writes the input of a window as [DATA =>] TABLE name [PARTITION BY keys].
+        if self._match_text_seq("DATA", "=>"):
+            name = exp.var(self._tokens[self._index - 2].text)
+            value = self._parse_lambda(alias) or self.expected("an expression")
+            return exp.Kwarg(this=name, expression=value)
+        if self._next.token_type in (TokenType.COMMA, TokenType.R_PAREN) or not self._match(TokenType.TABLE):
+            return super()._parse_lambda(alias)
+        table = super()._parse_lambda(alias)
+        if table and self._match(TokenType.PARTITION_BY):
+            keys = self._parse_bitwise() or self.expected("the keys")
+            table.meta["partition"] = keys.expressions if isinstance(keys, exp.Tuple) else [keys]
+        return table
 
     def _parse_table(self, *args: Any, **kwargs: Any) -> exp.Expr | None:
         # Flink also wraps the whole window in TABLE(..).
@@ -115,6 +123,10 @@ class QueryParser(DuckDBParser):
     def _parse_query_modifiers(self, this: Any) -> Any:
         query = super()._parse_query_modifiers(this)
         if isinstance(query, exp.Select) and self._match_text_seq("EMIT"):
+            if self._match_texts(("CHANGES", "FINAL")):
+                query.meta[f"emit {self._prev.text.lower()}"] = self._prev.start
+                # ksqlDB has LIMIT after it.
+                return super()._parse_query_modifiers(query)
             if not self._match_text_seq("EVERY"):
                 self.expected("EVERY INTERVAL ..", " A window emits when it closes, and needs no EMIT.")
             query.meta["emit"] = self._parse_bitwise() or self.expected("an INTERVAL")
@@ -141,6 +153,7 @@ class StreamSql(DuckDB):
 
     class Tokenizer(DuckDB.Tokenizer):
         COMMANDS: ClassVar[set[TokenType]] = set()
+        IDENTIFIERS: ClassVar[list[str | tuple[str, str]]] = ['"', "`"]
 
     Parser = QueryParser
     Generator = _Generator

@@ -12,6 +12,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 from stream_dm.errors import did_you_mean
 from stream_dm.sql.dialect import DIALECT
 from stream_dm.sql.errors import SqlError
+from stream_dm.sql.foreign import foreign_syntax
 from stream_dm.sql.pieces import QUERY_STARTS, PieceParser, identifier
 from stream_dm.sql.statements import (
     ComputedColumn,
@@ -46,7 +47,13 @@ _NOT_IN_A_FILE = {
 
 def parse_statements(text: str) -> list[Statement]:
     parser = _StatementParser(dialect=DIALECT)
-    return [parser.statement(tokens, text) for tokens in statement_tokens(text)]
+    statements = []
+    for tokens in statement_tokens(text):
+        try:
+            statements.append(parser.statement(tokens, text))
+        except SqlError as error:
+            raise foreign_syntax(tokens) or error from None
+    return statements
 
 
 class _StatementParser(PieceParser):
@@ -95,6 +102,7 @@ class _StatementParser(PieceParser):
                 "CREATE or SELECT", did_you_mean(self._curr.text, ("CREATE", "SELECT", "DESCRIBE", "EXPLAIN"))
             )
         self._match_text_seq("OR", "REPLACE")
+        self._match(TokenType.TEMPORARY)
         kinds: dict[str, Callable[[], Statement]] = {
             "STREAM": self._stream,
             "TABLE": self._table,
@@ -106,7 +114,9 @@ class _StatementParser(PieceParser):
         }
         if not self._match_texts(kinds):
             self.expected("STREAM, TABLE, VIEW, MODEL, SINK, ALERT or METRIC", did_you_mean(self._curr.text, kinds))
-        return kinds[self._prev.text.upper()]()
+        parse = kinds[self._prev.text.upper()]
+        self._match_text_seq("IF", "NOT", "EXISTS")
+        return parse()
 
     def _inspect(self) -> Inspect:
         self._inspections += 1

@@ -19,7 +19,7 @@ _URL_SECRETS = re.compile(
     re.IGNORECASE,
 )
 _OPTION_SECRETS = re.compile(
-    rf"{_SECRET_NAME}[\w.-]{{0,64}}+['\"\u2019\u201d]?\s*+(?:=>?\s*+|(?=['\u2018]))"
+    rf"{_SECRET_NAME}[\w.-]{{0,64}}+['\"`\u2019\u201d]?\s*+(?:=>?\s*+|(?=['\u2018]))"
     r"(?:'((?:[^']|'')*+)|([^\s,)]+))",
     re.IGNORECASE,
 )

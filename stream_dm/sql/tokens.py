@@ -13,7 +13,9 @@ MAX_NESTING = 32
 
 _OPENING = (TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE)
 _CLOSING = (TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE)
-_CLOSED_TEXT = re.compile(r"""(?:'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?\*/|\$\$.*?\$\$|(?!/\*|\$\$)[^'"])*+""", re.S)
+_CLOSED_TEXT = re.compile(
+    r"""(?:'[^']*+'|"[^"]*+"|`[^`]*+`|--[^\n]*+|/\*.*?\*/|\$\$.*?\$\$|(?!/\*|\$\$)[^'"`])*+""", re.S
+)
 
 
 def statement_tokens(text: str) -> list[list[Token]]:

@@ -108,6 +108,22 @@ MISTAKES = {
     "CREATE MODEL m ON s USING naive_bayes FEATURES (x) LABEL k FROM s USING (id) »DEFAULT 'a'": "WITHIN",
     "CREATE MODEL m ON s USING »frequent_itemsets FEATURES (tags)": "a stream that has none",
     "CREATE MODEL m ON s USING »frequent_itemsets(slide => 5) FEATURES (tags)": "every basket",
+    "»CREATE STREAM big AS SELECT * FROM s": "CREATE VIEW name AS",
+    "»CREATE TABLE big WITH (kafka_topic = 'big') AS SELECT * FROM s": "CREATE SINK",
+    "CREATE TABLE t (a INT) »WITH ('connector' = 'kafka')": "kafka://",
+    "CREATE »MATERIALIZED VIEW v AS SELECT * FROM s": "CREATE VIEW name AS",
+    "CREATE »VIEW v (a) AS SELECT k FROM s": "in its query",
+    "»INSERT INTO r SELECT * FROM s": "CREATE SINK",
+    "SELECT 1 FROM s a JOIN s b »WITHIN 1 HOUR ON a.k = b.k": "BETWEEN",
+    "SELECT * FROM s »MATCH_RECOGNIZE (PARTITION BY k PATTERN (a b) DEFINE a AS x > 1)": "lag()",
+    "SELECT »FLOOR(ts TO HOUR) FROM s": "date_trunc",
+    "SELECT count(DISTINCT k, »n) OVER () FROM s": "count(DISTINCT (a, b))",
+    "SELECT »LATEST_BY_OFFSET(x) FROM s": "last(value IGNORE NULLS)",
+    "SELECT »listagg(k) FROM s": "array_to_string",
+    "SELECT »`k FROM s": "never closed",
+    f"SELECT count(*) FROM {MINUTES} GROUP BY window_end EMIT »CHANGES": "EMIT FINAL",
+    "SELECT * FROM »CUMULATE(TABLE s, DESCRIPTOR(ts), INTERVAL 1 HOUR, INTERVAL 1 DAY)": "Group by TUMBLE",
+    "SELECT n FROM »SESSION(TABLE s PARTITION BY k, ts, INTERVAL 1 HOUR) GROUP BY n, window_end": "same keys",
     "»DROP VIEW v": "Delete the statement",
     "DESCRIBE »ss": "Did you mean s?",
     "CREATE METRIC »m AS SELECT k FROM s": "named value",
@@ -136,6 +152,12 @@ def test_what_would_not_replay_is_refused(call):
     for sql in (f"SELECT {call} FROM s", f"CREATE STREAM t (ts TIMESTAMP, tags INT[], c AS {call}) FROM 't.csv'"):
         with pytest.raises(UsageError, match="a replay would give other results"):
             plan_of(sql)
+
+
+def test_a_secret_is_hidden_when_its_name_is_in_backticks():
+    with pytest.raises(UsageError) as raised:
+        plan_of("CREATE STREAM t (a INT) FROM 'kafka://h/t' WITH (`kafka.sasl.password` = 'hunter22') oops")
+    assert "hunter22" not in str(raised.value)
 
 
 def test_a_query_may_wait_for_the_end_of_a_topic_that_is_read_to_its_end():

@@ -145,3 +145,28 @@ SELECT k, ts FROM s UNION ALL SELECT k, window_start FROM TUMBLE(r, ts, INTERVAL
 -- case: the starts of windows that are also ends
 SELECT k, window_start FROM TUMBLE(s, ts, INTERVAL '1' MINUTE)
 INTERSECT SELECT k, window_end FROM TUMBLE(r, ts, INTERVAL '1' MINUTE);
+
+-- case: a session as Flink writes it
+SELECT `k`, g, window_start, count(*) AS `the rows`
+FROM SESSION(TABLE s PARTITION BY (k, g), DESCRIPTOR(ts), INTERVAL '1' MINUTE) WHERE g = 1
+GROUP BY g, k, window_start, window_end EMIT FINAL;
+-- duckdb:
+WITH ones AS (SELECT * FROM s WHERE g = 1)
+SELECT k, g, window_start, count(*) AS "the rows" FROM SESSION(ones, ts, INTERVAL '1' MINUTE) GROUP BY ALL;
+
+-- case: windows stacked by window_time, with named arguments
+CREATE TEMPORARY VIEW IF NOT EXISTS minutes AS
+SELECT k, window_time, count(*) AS n, sum(count(*)) OVER (PARTITION BY window_time) AS total
+FROM TABLE(TUMBLE(DATA => TABLE s, TIMECOL => DESCRIPTOR(ts), SIZE => INTERVAL '1' MINUTE))
+GROUP BY k, window_start, window_end, window_time;
+SELECT window_time, sum(n) AS n, max(total) AS peak
+FROM TUMBLE(TABLE minutes, DESCRIPTOR(window_time), INTERVAL '3' MINUTE) GROUP BY window_start, window_time;
+-- duckdb:
+WITH minutes AS (SELECT window_start AS ts, count(*) AS n FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY ALL)
+SELECT window_end - INTERVAL '1' MILLISECOND AS window_time, sum(n) AS n, max(n) AS peak
+FROM TUMBLE(minutes, ts, INTERVAL '3' MINUTE) GROUP BY ALL;
+
+-- case: a push query as ksqlDB writes it
+SELECT id FROM s EMIT CHANGES LIMIT 7;
+-- duckdb:
+SELECT id FROM s ORDER BY id LIMIT 7;

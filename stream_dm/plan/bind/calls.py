@@ -45,6 +45,8 @@ def bind_call(scalars: Scalars, relation: Relation, node: exp.Expr, owner: str, 
     distinct = bool(written) and isinstance(written[0], exp.Distinct)
     if distinct:
         written[:1] = written[0].expressions
+        if name == "count" and written[1:]:
+            raise SqlError("To count combinations, put them in brackets: count(DISTINCT (a, b)).", written[1])
     if name == "count" and len(written) == 1 and isinstance(written[0], exp.Star | exp.Literal) and not distinct:
         written = []
     if named := next(

@@ -10,6 +10,7 @@ from stream_dm.duck import connect
 from stream_dm.errors import did_you_mean
 from stream_dm.sql.dialect import DIALECT, Reference
 from stream_dm.sql.errors import SqlError
+from stream_dm.sql.foreign import FUNCTION_REWRITES
 
 A_WINDOW = "FROM TUMBLE(stream, ts, INTERVAL '1' MINUTE) .. GROUP BY window_start"
 # Functions that the binder turns into something else.
@@ -104,6 +105,8 @@ def _check_function(call: exp.Anonymous) -> None:
     # With one argument, age counts from today.
     if kind == "unrepeatable" or (name == "age" and len(call.expressions) + isinstance(call.parent, exp.Dot) < 2):
         raise _unrepeatable(f"{name}()", call)
+    if kind != "scalar" and name in FUNCTION_REWRITES:
+        raise SqlError(f"{call.name}() is not supported. Write {FUNCTION_REWRITES[name]}.", call)
     if name.partition("_")[0] in ("tumble", "hop", "session"):
         raise SqlError(f"A window goes in FROM: {A_WINDOW}.", call)
     if name == "lead":

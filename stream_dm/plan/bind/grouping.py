@@ -140,6 +140,10 @@ def _window(context: Context, relation: Relation, keys: Sequence[Column], query:
     time = next((relation.times[key] for key in keys if key in relation.times), None)
     if relation.window:
         found = relation.window
+        if found.keys not in (None, frozenset(keys)):
+            raise SqlError(
+                "A session belongs to a group, so PARTITION BY and GROUP BY need the same keys.", found.offset
+            )
     elif time and time.column and not emit:
         # Rows with one time come together, so each instant is a window.
         found = Windowing(Shape("time", 1, 1, time), {}, offset_of(query))

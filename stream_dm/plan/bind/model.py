@@ -46,8 +46,11 @@ def bind_model(context: Context, statement: CreateModel, overrides: Overrides, a
         label = scalars.expression(names.resolve(written.value))
         after = waiting_time(context, relation, written.after) if written.after else None
     learn_where = scalars.condition(names.resolve(statement.learn_where)) if statement.learn_where else None
-    if label and (leak := next((item for item in items if features[item.name] == label), None)):
-        raise SqlError(f"{leak.name} is the label, so it cannot also be a feature.", leak.tree)
+    if written and not written.source:
+        plain_label = scalars.expression(_without_casts(names.resolve(written.value)))
+        for item in (*items, *key_items):
+            if scalars.expression(_without_casts(item.tree), item.name) == plain_label:
+                raise SqlError(f"{item.name} is the label, so it cannot also be a feature or a key.", item.tree)
     roles = [
         list(features.values()),
         list(keys.values()),
@@ -118,3 +121,7 @@ def _added_columns(model: Model) -> tuple[Column, ...]:
     schema = model.operator(schema_of(names), names, feed).schema
     carried = len(model.keys) if model.algorithm.makes_rows else len(names)
     return tuple(Column(digest(model.identity, field.name), field.type, field.name) for field in list(schema)[carried:])
+
+
+def _without_casts(tree: exp.Expr) -> exp.Expr:
+    return _without_casts(tree.this) if isinstance(tree, exp.Cast | exp.Paren) else tree

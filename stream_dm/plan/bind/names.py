@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from sqlglot import exp
 
+from stream_dm.columns import TIMESTAMP
 from stream_dm.errors import did_you_mean
 from stream_dm.plan.bind.functions import check_construct, expand_macro, is_aggregate
 from stream_dm.plan.bind.relation import Field
@@ -14,6 +15,7 @@ from stream_dm.plan.expressions import type_name
 from stream_dm.sql.dialect import arguments_given, to_sql
 from stream_dm.sql.errors import SqlError
 
+WINDOW_TIME = "window_time"
 _LISTED_COLUMNS = 20
 # The places where a name is that of a field, a variable, a function or a type.
 _NOT_COLUMNS = {
@@ -99,6 +101,8 @@ class Names:
         first = path[0].name.lower()
         if _is_loop_variable(node, first):
             return exp.Dot.build([part.copy() for part in path]) if path[1:] else path[0].copy()
+        if window_time := self._window_time(node, path):
+            return window_time
         is_table = len(path) > 1 and any(field.table == first for field in self._fields)
         if is_table and (self._matches(path[1].name, first) or not self._matches(first)):
             field, rest = self.field(path[1], first), path[2:]
@@ -119,10 +123,25 @@ class Names:
             result = exp.Dot(this=result, expression=part.copy())
         return result
 
+    def _window_time(self, node: exp.Expr, path: Sequence[exp.Expr]) -> exp.Expr | None:
+        """Flink's name for a window's last millisecond, unless a column or alias has that name."""
+        table = path[0].name if path[1:] else ""
+        if path[-1].name.lower() != WINDOW_TIME or self._matches(WINDOW_TIME, table) or WINDOW_TIME in self._aliases:
+            return None
+        ends = {field.column for field in self._matches("window_end", table)}
+        if [end.type for end in ends] != [TIMESTAMP]:
+            return None
+        millisecond = exp.Interval(this=exp.Literal.string("1"), unit=exp.var("MILLISECOND"))
+        last = exp.Sub(this=self._scalars.reference(ends.pop(), node, "window_end"), expression=millisecond)
+        last.meta[WINDOW_TIME] = True
+        return exp.Paren(this=last)
+
     def _unknown(self, name: exp.Expr, table: str) -> SqlError:
         fields = [field for field in self._fields if table.lower() in ("", field.table)]
         hint = did_you_mean(name.name, [field.name for field in fields] + [a.name for a in self._aliases.values()])
-        if name.name.lower() in ("window_start", "window_end") and not hint.startswith(" Did you mean window"):
+        if name.name.lower() in ("window_start", "window_end", WINDOW_TIME) and not hint.startswith(
+            " Did you mean window"
+        ):
             hint = " It comes with a window, as in FROM TUMBLE(stream, ts, INTERVAL '1' MINUTE)."
         elif name.args.get("quoted") and not hint:
             hint = " Text goes in single quotes."

@@ -14,7 +14,7 @@ from stream_dm.plan.bind.over import frames
 from stream_dm.plan.bind.relation import Context, Field, Relation, conjuncts
 from stream_dm.plan.bind.reshape import unnest_in_select, unpivot
 from stream_dm.plan.bind.sets import combined
-from stream_dm.plan.bind.windows import windowed
+from stream_dm.plan.bind.windows import windowed, with_window_time
 from stream_dm.plan.logical.base import narrowed
 from stream_dm.sql.dialect import arguments_given
 from stream_dm.sql.errors import SqlError
@@ -104,12 +104,19 @@ def _select(context: Context, query: exp.Select) -> Relation:
     qualify = _clause(query, "qualify", names)
     later = [*outputs, *filter(None, (having, qualify))]
     if query.args.get("group") or having or aggregates_in(later):
+        if "emit changes" in query.meta:
+            raise SqlError(
+                "A group gives no row for each change. Write EMIT FINAL for one row a window, "
+                "EMIT EVERY INTERVAL '1' SECOND for running totals, or OVER (..) for a result on every row.",
+                query.meta["emit changes"],
+            )
         relation = context.filtered(grouped_select(context, relation, where, keys, later, query), conjuncts(having))
     elif "emit" in query.meta and (not distinct or distinct_on):
         raise SqlError("EMIT EVERY is for a query with GROUP BY or an aggregate.", query.meta["emit"])
     else:
         relation, late = filtered_early(context, relation, where)
         relation = context.filtered(with_bounds(context, relation), late)
+    relation = with_window_time(context, relation, later)
     relation = context.filtered(frames(context, relation, later), conjuncts(qualify))
     relation = unnest_in_select(context, relation, outputs)
     if distinct and not distinct_on:

@@ -37,6 +37,8 @@ class Windowing:
     shape: Shape
     bounds: Mapping[str, Column]
     offset: int
+    keys: frozenset[Column] | None = None
+    """Those of a session's PARTITION BY."""
 
 
 @dataclass(frozen=True)

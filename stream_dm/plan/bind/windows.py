@@ -1,7 +1,7 @@
 """TUMBLE, HOP, SESSION and the count windows in FROM."""
 
 import zoneinfo
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -10,9 +10,9 @@ from sqlglot import exp
 from stream_dm.columns import TIMESTAMP
 from stream_dm.errors import did_you_mean
 from stream_dm.plan.bind.functions import function_name
-from stream_dm.plan.bind.names import Names
+from stream_dm.plan.bind.names import WINDOW_TIME, Names
 from stream_dm.plan.bind.relation import Context, Field, Relation, Windowing
-from stream_dm.plan.expressions import Column, digest
+from stream_dm.plan.expressions import Column, Time, digest
 from stream_dm.plan.logical.window import BOUNDS, Shape
 from stream_dm.sql.errors import SqlError, offset_of
 
@@ -24,10 +24,17 @@ _PARAMETERS = {
     "hop_rows": ("stream", "slide", "size"),
 }
 _FLINK_NAMES = {"data": "stream", "timecol": "time_column"}
+_MILLISECOND = 1000
 
 
 def windowed(context: Context, call: exp.Expr, read: Callable[[exp.Expr], Relation]) -> Relation:
     name = function_name(call)
+    if name == "cumulate":
+        raise SqlError(
+            "CUMULATE is not supported. Group by TUMBLE with the step, and add the results up with "
+            "sum(..) OVER (PARTITION BY date_trunc('day', window_start) ORDER BY window_end).",
+            call,
+        )
     if name not in _PARAMETERS:
         hint = did_you_mean(name, map(str.upper, _PARAMETERS)) or " Files are read with CREATE STREAM."
         raise SqlError(f"FROM takes a name, a subquery or a window, and {call.name} is none.{hint}", call)
@@ -40,10 +47,26 @@ def windowed(context: Context, call: exp.Expr, read: Callable[[exp.Expr], Relati
     bounds = {bound: Column(digest(bound, relation.lineage, shape.lineage), kind, bound) for bound in BOUNDS}
     table = relation.fields[0].table
     fields = (
-        *(field for field in relation.fields if field.name.lower() not in BOUNDS),
+        *(field for field in relation.fields if field.name.lower() not in (*BOUNDS, WINDOW_TIME)),
         *(Field(bound, column, table) for bound, column in bounds.items()),
     )
-    return replace(relation, fields=fields, window=Windowing(shape, bounds, offset_of(call)))
+    keys = None
+    if partition := source.meta.get("partition"):
+        if name != "session":
+            raise SqlError("Only SESSION takes PARTITION BY. Put the keys in GROUP BY.", partition[0])
+        names = Names(context.scalars, relation.fields)
+        keys = frozenset(context.scalars.expression(names.resolve(key)).output for key in partition)
+    return replace(relation, fields=fields, window=Windowing(shape, bounds, offset_of(call), keys))
+
+
+def with_window_time(context: Context, relation: Relation, trees: Sequence[exp.Expr]) -> Relation:
+    """Makes window_time one of the rows' times, if `trees` use it."""
+    for last in (node for tree in trees for node in tree.find_all(exp.Sub) if WINDOW_TIME in node.meta):
+        if end := relation.times.get(context.scalars.expression(last.this).output):
+            time = context.scalars.expression(last, WINDOW_TIME)
+            times = {**relation.times, time.output: Time(time.output, end.lag + _MILLISECOND)}
+            relation = replace(context.computed(relation, [time]), times=times)
+    return relation
 
 
 def _arguments(name: str, call: exp.Expr) -> dict[str, exp.Expr]:
