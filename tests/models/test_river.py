@@ -201,8 +201,7 @@ def test_river_is_imported_only_when_it_is_used():
         "sys.modules['river'] = None; build('river', pyarrow.record_batch({'a': [1]}), estimator='cluster.KMeans')"
     )
     assert (
-        "pip install 'stream-dm[river]'"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+        "needs the river library" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
 
 

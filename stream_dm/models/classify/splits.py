@@ -99,19 +99,26 @@ def _weight_left(state: Array, record: int, width: int, j: int, threshold: float
 
 
 @kernel
-def best_split(state: Array, first: int, width: int, subspace: int, seed: int) -> tuple[int, float, bool, float, float]:
-    """Among `subspace` random features: the feature, the threshold, whether missing values go left, the gain in
-    bits, and the gain of the second-best feature."""
-    total, within, record = 0.0, 0.0, first
+def leaf_entropy(state: Array, record: int) -> tuple[float, float]:
+    """In bits, and the leaf's weight."""
+    total = within = 0.0
     while record:
         total, within = total + state[record + WEIGHT], within + _x_log_x(state[record + WEIGHT])
         record = int(state[record + NEXT])
+    return (_x_log_x(total) - within) / total, total
+
+
+@kernel
+def best_split(state: Array, first: int, width: int, subspace: int, seed: int) -> tuple[int, float, bool, float, float]:
+    """Among `subspace` random features: the feature, the threshold, whether missing values go left, the gain in
+    bits, and the gain of the second-best feature."""
+    before, total = leaf_entropy(state, first)
     feature, threshold, missing_left, best, second = 0, 0.0, False, 0.0, 0.0
     for j in range(width):
         if uniform(seed, j) * (width - j) < subspace:
             subspace -= 1
             entropy, candidate, left = _best_threshold(state, first, width, j)
-            gain = (_x_log_x(total) - within - entropy) / total
+            gain = before - entropy / total
             if gain > best:
                 feature, threshold, missing_left, best, second = j, candidate, left, gain, best
             elif gain > second:

@@ -24,7 +24,7 @@ from stream_dm.models.classify.gaussians import (
 )
 from stream_dm.models.classify.learner import ClassifierParameters, Example, Shape
 from stream_dm.models.classify.rules import Test, rule
-from stream_dm.models.classify.splits import best_split, left_share, range_cells
+from stream_dm.models.classify.splits import best_split, leaf_entropy, left_share, range_cells
 from stream_dm.models.description import Names, shortened
 from stream_dm.models.draws import mixed
 from stream_dm.models.moments import add_to_moments
@@ -125,7 +125,14 @@ def find_leaves(state: Array, first: int, stop: int, stride: int, x: Array) -> N
 def find_leaf(state: Array, tree: int, x: Array) -> None:
     node = int(state[tree + _ROOT])
     while node and state[np.uint64(node + _LEFT)]:
-        node = _child(state, node, x)
+        value = x[np.uint64(np.int64(state[np.uint64(node + _FEATURE)]))]
+        if value > state[np.uint64(node + _THRESHOLD)]:
+            # The write keeps this a branch, which the processor guesses instead of waiting for the test.
+            state[np.uint64(tree + _LEAF)] = node = int(state[np.uint64(node + _RIGHT)])
+        elif value == value:
+            node = int(state[np.uint64(node + _LEFT)])
+        else:
+            node = int(state[node + _IF_MISSING])
     state[tree + _LEAF] = node
 
 
@@ -218,7 +225,8 @@ def _new_record(trees: Trees, state: Array, leaf: int, label: int) -> int:
 def _try_split(trees: Trees, state: Array, tree: int, leaf: int, classes: int) -> None:
     state[leaf + _TRIED_AT] = seen = state[leaf + _SEEN]
     first = int(state[leaf + _RECORDS])
-    if state[first + NEXT] == 0:
+    # No test gains more than the leaf's whole entropy.
+    if state[first + NEXT] == 0 or leaf_entropy(state, first)[0] * seen < _LEAST_BITS:
         return
     feature, threshold, missing_left, gain, second = best_split(
         state,
