@@ -114,7 +114,7 @@ def test_a_line_past_the_limit_costs_only_itself(tmp_path):
         ("a.csv", b"1,a,2\n1,a,2\n", "option header"),
         ("a.csv", b"id,name,amount,id\n1,a,2,3\n", "2 columns named id"),
         ("a.csv", "id\n1\n".encode("utf-16"), "UTF-16"),
-        ("a.csv.gz", gzip.compress(b"id\n1\n")[:-9], "Cannot read"),
+        ("a.csv.gz", gzip.compress(b"id\n1\n", mtime=0)[:-9], "Cannot read"),
         ("a.parquet", b"id\n1\n", "Cannot read"),
     ],
 )

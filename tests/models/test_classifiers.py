@@ -260,3 +260,9 @@ def test_memory_levels_off_over_ten_million_rows(name, random):
     sizes = sizes_on_noise(name, random, 20, 500_000)
     assert sizes[-1] < 64 << 20
     assert sizes[-1] <= 2 * sizes[9]
+
+
+@every_classifier
+def test_having_heard_only_of_frauds_raises_no_alert(name):
+    out = run(name, {"x": list(range(40)), "label": [True] * 40})
+    assert out["probability"].to_pylist() == [None] + [0.5] * 39

@@ -123,6 +123,9 @@ def run_events(
         example = Example(x, means, variances, classes, learned)
         score(model, state, example, scores)
         backed, odds, chance = _judge(setup, summary, classes)
+        if classes == 1 and setup.boolean and known[_CODE] == TRUE:
+            # Frauds are reported sooner than good rows, so having heard only of frauds says nothing of their share.
+            chance = 0.5
         if classes and events.scored[event]:
             best = _write_verdict(setup, summary, known, backed, chance, verdicts, event)
             if classes > 1 and verdicts.reasons.shape[1]:
