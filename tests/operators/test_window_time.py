@@ -154,8 +154,23 @@ def test_calls_come_and_go_at_a_restart():
     run.step(rows_at([1, 11], x=5), [1, 11], at(11))
     run.restart(with_calls("count(DISTINCT x)", "sum(x)", "count(*)", "count(*)"))
     run.restart()
-    last = run.step(rows_at([12], x=7), [12], at(END))
-    assert tuples(last.rows) == [("a", 0, 20, 1, 7, 3, 3), ("a", 10, 30, 1, 7, 2, 2)]
+    last = run.step(rows_at([12, 21], x=7), [12, 21], at(END))
+    assert tuples(last.rows) == [
+        ("a", 0, 20, None, None, 3, 3),
+        ("a", 10, 30, None, None, 3, 3),
+        ("a", 20, 40, 1, 7, 1, 1),
+    ]
+
+
+def test_an_added_call_stays_null_while_other_keys_expire():
+    count = 20_000
+    run = Driver(counting(20, 10, ("k",)))
+    run.step(rows_at([0] * count + [15], pa.array(np.arange(count + 1))), [0] * count + [15], at(15))
+    run.restart(lambda: TimeWindow(SCHEMA, ("k",), calls(["count(*)", "sum(x)"]), TIME, 20, 10))
+    run.step(rows_at([21, 21], [str(count), "new"]), [21, 21], at(21))
+    assert saved_bytes(run.operator) < 20_000
+    last = run.step(rows_at([]), [], at(END))
+    assert [row[3:] for row in tuples(last.rows)] == [(2, None), (1, 1), (1, 1), (1, 1)]
 
 
 def test_state_shrinks_when_keys_expire():
