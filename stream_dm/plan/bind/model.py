@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from sqlglot import exp
+
 from stream_dm.errors import did_you_mean
 from stream_dm.models.patterns.parameters import Mining
 from stream_dm.models.registry import ALGORITHMS
