@@ -14,7 +14,7 @@ from stream_dm.cli.summary import summary
 from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
-from stream_dm.sql.secrets import Environment
+from stream_dm.sql.secrets import masked
 
 log = logging.getLogger("stream_dm")
 
@@ -74,12 +74,6 @@ def _reporter(run: Run, path: Path, title: str) -> Callable[[], None]:
             raise StreamDmError(f"Cannot write {path}: {error.strerror}.") from None
 
     return write
-
-
-def masked(text: str, secrets: Collection[str]) -> str:
-    environment = Environment()
-    environment.secrets = set(secrets)
-    return environment.mask(text)
 
 
 def _serve(stack: ExitStack, run: Run, listen: str | None) -> None:

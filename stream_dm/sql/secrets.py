@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from stream_dm.errors import UsageError
@@ -45,10 +46,7 @@ class Environment:
             self.secrets.add(str(value))
 
     def mask(self, text: str) -> str:
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_MASKED:
-                text = text.replace(secret, MASK)
-        return text
+        return masked(text, self.secrets)
 
     def _value(self, variable: re.Match[str]) -> str:
         name, default = variable.groups()
@@ -62,6 +60,13 @@ class Environment:
 
 def is_secret_name(option: str) -> bool:
     return bool(re.search(_SECRET_NAME, option, re.IGNORECASE))
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_MASKED:
+            text = text.replace(secret, MASK)
+    return text
 
 
 def safe_url(written: str) -> str:
