@@ -10,7 +10,7 @@ from stream_dm.models.patterns import ALGORITHMS
 from stream_dm.models.patterns.counting import READY, UNBUILT
 from stream_dm.operators.base import Times
 from tests.patterns import reference
-from tests.patterns.driver import Driver, mine, rows_of
+from tests.patterns.driver import Driver, mine, rows_of, tuples
 
 
 @pytest.mark.parametrize("algorithm", [algorithm.name for algorithm in ALGORITHMS])
@@ -55,13 +55,27 @@ def test_items_keep_their_type(item_type):
 )
 def test_too_many_patterns_are_refused_with_the_way_out(algorithm, basket):
     with pytest.raises(StreamDmError, match="Raise min_support or set max_length"):
-        mine(algorithm, rows_of([basket]))
+        mine(algorithm, rows_of([basket] * 2), min_support=1)
     assert mine(algorithm, rows_of([basket]), max_length=2)
 
 
 def test_too_many_rules_are_refused():
     with pytest.raises(StreamDmError, match="patterns or rules"):
-        mine("association_rules", rows_of([list(range(15))]))
+        mine("association_rules", rows_of([list(range(15))] * 2), min_support=1)
+
+
+@pytest.mark.parametrize("algorithm", [algorithm.name for algorithm in ALGORITHMS])
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_tiny_window_with_too_many_patterns_is_skipped_and_counted(algorithm, size, caplog):
+    baskets = [[1, 2], [2, 3]] * 5
+    usual = mine(algorithm, rows_of(baskets), size=size, slide=2)
+    baskets[2] = list(range(60))
+    rows = rows_of(baskets)
+    driver = Driver(algorithm, rows.schema, size=size, slide=2)
+    assert tuples(driver.run(rows)) == [row for row in usual if not 2 < row[0] <= 2 + size]
+    driver.restart()
+    assert driver.operator.statistics() == {"skipped_reports": size // 2}
+    assert caplog.text.count("skipped_reports") == 1
 
 
 @pytest.mark.parametrize(

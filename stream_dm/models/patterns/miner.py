@@ -1,5 +1,6 @@
 """Owns the baskets, trees and buffers of one model, and makes room whenever a kernel asks for it."""
 
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ MAX_INDEX_WORDS = 2**28
 MAX_ITEMS_PER_STEP = 200_000_000
 _LEAST_SWEEP = 4096
 
+log = logging.getLogger("stream_dm")
+
 
 class Found(NamedTuple):
     """The lists of items that a step's tasks reported."""
@@ -53,6 +56,8 @@ class Miner:
         self._words = 0
         """Those queued at the last sweep or since."""
         self._most_words = 0
+        self.skipped_reports = 0
+        self._has_warned = False
 
     def add(self, slots: Array, keys: int, times: Array, baskets: pa.Array) -> None:
         """Queues baskets. A NULL basket is an empty one, and NULL items are left out."""
@@ -78,7 +83,7 @@ class Miner:
             self._space = self._space._replace(scratch=Scratch.sized(2 * len(self._items)))
         # The first row stands for the empty output.
         results = np.zeros((len(tasks) + 1, WINDOW_ROWS + 1), np.int64)
-        at = 0
+        at, skipped = 0, -1
         while at < len(tasks):
             self._space.output.sizes[:] = results[at, :WINDOW_ROWS]
             at, status, lacking = run_tasks(
@@ -90,11 +95,16 @@ class Miner:
                 tasks,
                 results[1:],
                 at,
+                skipped,
             )
             if status == search.TOO_MANY:
-                raise self._too_many(results[at + 1, WINDOW_ROWS], tasks[at, WINDOW_END] == TIDY)
-            if status != search.DONE:
+                self._skip_or_stop(results[at + 1, WINDOW_ROWS], tasks[at, WINDOW_END] == TIDY)
+                skipped = at
+            elif status != search.DONE:
                 self._make_room(status, lacking)
+            if status != search.DONE:
+                # The search that stopped left its marks behind.
+                self._space.scratch.tally.rank[:] = self._space.scratch.frequency[:] = 0
         found = self._found(results)
         _, _, ledger, dropped = self._stores
         if dropped[0] > max(self._words - dropped[0] + len(ledger), _LEAST_SWEEP):
@@ -103,7 +113,11 @@ class Miner:
 
     def snapshot(self) -> State:
         queues, trees, ledger, _ = self._stores
-        state = {"ledger": ledger.copy(), **nest("queues", queues.snapshot())}
+        state = {
+            "ledger": ledger.copy(),
+            "skipped": np.array([self.skipped_reports]),
+            **nest("queues", queues.snapshot()),
+        }
         # An exact tree only saves time: the first report after a restore grows it again.
         trees = trees if self._job.bucket_rows else Arena.empty().for_keys(len(ledger))
         return state | nest("trees", trees.snapshot()) | nest("items", self._items.snapshot())
@@ -111,7 +125,7 @@ class Miner:
     def restore(self, state: State) -> None:
         queues, trees = (Arena(**unnest(name, state)) for name in ("queues", "trees"))
         self._stores = Stores(queues, trees, state["ledger"], np.zeros(1, np.int64))
-        self._words = int(queues.top[0])
+        self._words, self.skipped_reports = int(queues.top[0]), int(state["skipped"][0])
         self._items.restore(unnest("items", state))
 
     def state_bytes(self) -> int:
@@ -135,8 +149,6 @@ class Miner:
             self._stores = self._stores._replace(trees=self._stores.trees.repacked(lacking))
         else:
             output = _larger(output)
-        # The search that stopped left its marks behind.
-        scratch.tally.rank[:] = scratch.frequency[:] = 0
         self._space = Workspace(tree, change, window, scratch, output)
 
     def _found(self, results: Array) -> Found:
@@ -175,18 +187,26 @@ class Miner:
         renumber_baskets(self._stores.queues, numbers, used)
         renumber_trees(self._stores.trees, numbers, used)
 
-    def _too_many(self, rows: int, folding: bool) -> StreamDmError:
+    def _skip_or_stop(self, rows: int, folding: bool) -> None:
+        """Too many patterns stop the run, unless the window is so small that one odd basket can be the cause."""
         what = f"more than {MAX_PATTERNS:,} patterns or rules"
         if self._job.ordered:
             what = f"more than {MAX_PATTERNS:,} patterns, or one of more than {MAX_LENGTH} events"
         if folding:
-            return StreamDmError(
+            raise StreamDmError(
                 f"Lossy counting would keep {what}. Raise max_error and min_support, or set max_length."
             )
         message = f"A window of {rows:,} rows has {what}. Raise min_support or set max_length."
-        if self._job.min_support * rows <= 1:
-            message += " In so few rows, every part of any one basket is frequent; a longer slide avoids that."
-        return StreamDmError(message)
+        if self._job.min_support > 1 / rows:
+            raise StreamDmError(message)
+        self.skipped_reports += 1
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s In so few rows, every part of any one basket is frequent. "
+                "Such reports are skipped, and counted as skipped_reports.",
+                message,
+            )
 
 
 def _index_room(words: int) -> Array:

@@ -143,8 +143,12 @@ def run_tasks(
     tasks: Array,
     results: Array,
     first: int,
+    skipped: int,
 ) -> tuple[int, int, int]:
-    """Runs the tasks from `first` on. Returns where it stopped, why, and the room that was lacking."""
+    """Runs the tasks from `first` on. Returns where it stopped, why, and the room that was lacking.
+
+    The task numbered `skipped` moves its window and reports nothing.
+    """
     tree, change, window = space.tree, space.change.span, space.window.span
     trees, bucket = stores.trees, job.bucket_rows
     for at in range(first, len(tasks)):
@@ -153,7 +157,7 @@ def run_tasks(
         head, end, held = window[PLUS_FROM], window[PLUS_TO], window[PLUS_ROWS]
         rows, size = seen if bucket else held, 0
         results[at, WINDOW_ROWS] = rows
-        if bucket or (reports and held):
+        if at != skipped and (bucket or (reports and held)):
             old = trees.data[trees.runs[slot, HEAD] : trees.runs[slot, TAIL]]
             threshold, unseen, room = least_count(job.min_support, rows), EXACT, 0
             if bucket:

@@ -58,6 +58,9 @@ class PatternOperator(Operator):
     def state_bytes(self) -> int:
         return self._keys.state_bytes() + self._schedule.state_bytes() + self._miner.state_bytes()
 
+    def statistics(self) -> dict[str, float]:
+        return {"skipped_reports": self._miner.skipped_reports} if self._miner.skipped_reports else {}
+
     def _own_times(self, batch: Batch, places: Array) -> Array:
         """Each row's place, or the one that it would have had if it were not late."""
         if self._time.name is None or not self._schedule.windows.size_time:
