@@ -95,6 +95,31 @@ def test_spikes_that_are_common_become_normal(name, random):
     assert not flags[3000:].any()
 
 
+@pytest.mark.parametrize("name", ["anomaly", "zscore", "gaussian", "half_space_trees"])
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_coarse_sensor_is_flagged_for_its_first_flicker_and_for_a_fault(name, width, random):
+    x = random.normal(20, 0.2, (width, 20, 3000)).round()
+    x[0, :, -1] = 30
+    flags = detect(name, *x.reshape(width, -1), key=np.repeat(np.arange(20), 3000))[1].reshape(20, -1)
+    assert flags[:, :-1].sum() <= 20 * width
+    assert flags[:, 1000:-1].sum() <= 2
+    assert flags[:, -1].all()
+
+
+@pytest.mark.parametrize("name", ["anomaly", "zscore", "gaussian", "half_space_trees"])
+def test_rounding_is_no_outlier(name, random):
+    x = np.where(random.random(3000) < 0.01, 0.1 + 0.2, 0.3)
+    x[-1] = 0.3001
+    assert np.flatnonzero(detect(name, x)[1]).tolist() == [2999]
+
+
+@pytest.mark.parametrize("name", ["zscore", "gaussian"])
+def test_switching_on_and_off_becomes_normal(name, random):
+    flags = detect(name, np.arange(10_000) // 200 % 2 * 10 + random.normal(0, 0.1, 10_000))[1]
+    assert flags[200]
+    assert not flags[1500:].any()
+
+
 def test_gaussian_orders_rows_as_the_batch_distance_does(random):
     x = random.normal(size=(5200, 4)) @ random.normal(size=(4, 4))
     x[5100:, 1] = np.nan

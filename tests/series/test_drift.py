@@ -39,3 +39,7 @@ def test_wild_values_neither_alarm_nor_blind_it(method):
 def test_any_feature_may_change(method):
     (found,) = changes(method, steady=np.random.default_rng(4).normal(size=6000), stuck=5.0 + LATER)
     assert 3000 <= found < 3100
+
+
+def test_rounding_is_no_change(method):
+    assert changes(method, x=np.where(np.random.default_rng(5).random(20_000) < 0.01, 0.1 + 0.2, 0.3)) == []

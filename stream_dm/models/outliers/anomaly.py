@@ -11,10 +11,12 @@ import numpy as np
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.base import ModelInput
+from stream_dm.models.grain import add_to_grain, grain_cells, resolution, steadied
 from stream_dm.models.outliers.covariance import (
     MAX_WIDTH,
     add_to_covariance,
     covariance_cells,
+    flickers,
     mahalanobis,
     scratch_cells,
 )
@@ -24,7 +26,7 @@ from stream_dm.models.outliers.verdict import DetectorParameters, copy_cells, de
 from stream_dm.models.outliers.views import evidence, ladder_of, learn_views, panel_cells, smooth, weigh_views
 from stream_dm.models.rowwise import RowwiseModel, cells, observe
 
-# A key's block: these cells, a ladder, the recent past twice, each series, and what several features share.
+# A key's block: these cells, a ladder, the recent past twice, the grain, each series, and what several features share.
 # The second recent past is for rows outside LEARN WHERE, which must see each other and yet leave no trace.
 _ROWS, _UNLEARNED, _ANNOUNCED, _QUIET_UNTIL, _LADDER = range(5)
 _RECENT = _LADDER + LADDER_CELLS
@@ -53,6 +55,7 @@ class Anomaly(NamedTuple):
     values: Array
     surprises: Array
     scratch: Array
+    steady: Array
 
 
 class AnomalyParameters(DetectorParameters):
@@ -71,6 +74,7 @@ def build_anomaly(parameters: AnomalyParameters, source: ModelInput) -> RowwiseM
         values=np.zeros(SERIES_VIEWS),
         surprises=np.zeros(SERIES_VIEWS),
         scratch=np.zeros(scratch_cells(encoder.width)),
+        steady=np.zeros(encoder.width),
     )
     return detector(source, encoder, model)
 
@@ -81,8 +85,13 @@ def _recent_cells(width: int) -> int:
 
 
 @inline
+def _grain_at(width: int) -> int:
+    return _RECENT + 2 * _recent_cells(width)
+
+
+@inline
 def _series_at(width: int, j: int) -> int:
-    return _RECENT + 2 * _recent_cells(width) + j * SERIES_CELLS
+    return _grain_at(width) + grain_cells(width) + j * SERIES_CELLS
 
 
 @cells.of(Anomaly)
@@ -98,7 +107,9 @@ def _observe(model: Anomaly, state: Array, x: Array, time: int, learn: bool, out
         present |= value == value
     if not present:
         return
-    combined, largest = _gather_evidence(model, state, x, time, learn)
+    grain = state[_grain_at(len(x)) :]
+    steady = steadied(grain, x, model.steady)
+    combined, largest = _gather_evidence(model, state, steady, time, learn)
     ladder = state[_LADDER:_RECENT]
     if ladder[SEEN] >= ENOUGH:
         # One view that is sure needs no others: its chance is only multiplied by the number of views.
@@ -107,6 +118,7 @@ def _observe(model: Anomaly, state: Array, x: Array, time: int, learn: bool, out
         surprise = max(anchored_surprise(ladder, combined, _ANCHOR_SHARE, slope), alone)
         report(out, _once_an_episode(state, surprise, model.limit) if learn else surprise, model.limit)
     if learn:
+        add_to_grain(grain, steady)
         state[_ROWS] += 1
         if state[_ROWS] > _VIEWS_READY:
             add_to_ladder(ladder, combined)
@@ -129,7 +141,10 @@ def _gather_evidence(model: Anomaly, state: Array, x: Array, time: int, learn: b
     for j in range(len(x)):
         if x[j] == x[j]:
             series, own = state[_series_at(len(x), j) :], recent[_JOINT_VIEWS + j * RECENT_CELLS :]
-            observe_series(series, own, x[j], time, model.timed, learn, model.spans, model.values, model.surprises)
+            finest = resolution(state[_grain_at(len(x)) :], x, j)
+            observe_series(
+                series, own, x[j], finest, time, model.timed, learn, model.spans, model.values, model.surprises
+            )
             length, most = evidence(model.surprises)
             combined, largest = max(combined, length), max(largest, most)
     return combined, largest
@@ -140,6 +155,9 @@ def _joint_evidence(model: Anomaly, state: Array, recent: Array, x: Array, learn
     panel = state[_series_at(len(x), len(x)) :]
     covariance, values, surprises = panel[_JOINT_CELLS:], model.values, model.surprises[:_JOINT_VIEWS]
     values[0] = tamed = mahalanobis(covariance, x, model.scratch)
+    flicker = flickers(covariance, state[_grain_at(len(x)) :], x)
+    if flicker:
+        values[0] = tamed = math.nan
     reach = 2 * highest(panel[ladder_of(0)])
     if 0 < reach < tamed:
         tamed = reach
@@ -147,7 +165,7 @@ def _joint_evidence(model: Anomaly, state: Array, recent: Array, x: Array, learn
     weigh_views(panel, model.joint_spans, values, surprises)
     if learn:
         learn_views(panel, model.joint_spans, values, surprises)
-        add_to_covariance(covariance, x, _JOINT_KEEP, model.scratch)
+        add_to_covariance(covariance, x, _JOINT_KEEP, model.scratch, flicker)
     return evidence(surprises)
 
 

@@ -5,7 +5,7 @@ import math
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.moments import NO_SPREAD
-from stream_dm.models.outliers.standard import FURTHEST_PULL, SETTLED, standardised
+from stream_dm.models.outliers.standard import FURTHEST_PULL, SETTLED, is_flicker, standardised
 
 MAX_WIDTH = 64
 
@@ -63,8 +63,13 @@ def mahalanobis(state: Array, x: Array, scratch: Array) -> float:
     return math.sqrt(squares * max(1 - (present + 3) / state[_WEIGHT], 0.1)) if present else math.nan
 
 
+@inline
+def flickers(state: Array, grain: Array, x: Array) -> bool:
+    return is_flicker(grain, x, state[_KNOWN + len(x) :], state[_KNOWN + 2 * len(x) :], len(x) + 1)
+
+
 @kernel
-def add_to_covariance(state: Array, x: Array, keep: float, scratch: Array) -> None:
+def add_to_covariance(state: Array, x: Array, keep: float, scratch: Array, flicker: bool) -> None:
     """A feature's first value starts the estimates again, since they say nothing about it."""
     width = len(x)
     known, means, covariances = state[_KNOWN:], state[_KNOWN + width :], state[_KNOWN + 2 * width :]
@@ -82,7 +87,7 @@ def add_to_covariance(state: Array, x: Array, keep: float, scratch: Array) -> No
     for j in range(width):
         gaps[j] = x[j] - means[j] if x[j] == x[j] else -gaps[j]
         variance = covariances[j * width + j]
-        if state[_ROWS] >= SETTLED / 2 and variance > NO_SPREAD and gaps[j] != 0:
+        if state[_ROWS] >= SETTLED / 2 and variance > NO_SPREAD and gaps[j] != 0 and not flicker:
             # The whole row is shortened, so that collinear features stay collinear.
             pull = min(pull, FURTHEST_PULL * math.sqrt(variance) / abs(gaps[j]))
     state[_ROWS] += 1

@@ -6,10 +6,12 @@ import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.models.base import ModelInput
+from stream_dm.models.grain import add_to_grain, grain_cells, steadied
 from stream_dm.models.outliers.covariance import (
     MAX_WIDTH,
     add_to_covariance,
     covariance_cells,
+    flickers,
     mahalanobis,
     rows_to_settle,
     scratch_cells,
@@ -22,12 +24,12 @@ from stream_dm.models.outliers.verdict import (
     copy_cells,
     detector,
     end_run,
-    judge,
+    judge_reading,
     numeric_encoder,
 )
 from stream_dm.models.rowwise import RowwiseModel, cells, observe
 
-# A key's block: the judge, the covariance, and the covariance of the current run of outliers.
+# A key's block: the judge, the covariance, the covariance of the current run of outliers, and the grain.
 _LONGEST_RUN = 48
 
 
@@ -36,6 +38,7 @@ class Gaussian(NamedTuple):
     keep: float
     width: int
     scratch: Array
+    steady: Array
 
 
 class GaussianParameters(DetectorParameters):
@@ -47,26 +50,32 @@ class GaussianParameters(DetectorParameters):
 def build_gaussian(parameters: GaussianParameters, source: ModelInput) -> RowwiseModel:
     encoder = numeric_encoder(source, MAX_WIDTH)
     scratch = np.zeros(scratch_cells(encoder.width))
-    model = Gaussian(parameters.limit, 0.5 ** (1 / parameters.half_life), encoder.width, scratch)
+    model = Gaussian(
+        parameters.limit, 0.5 ** (1 / parameters.half_life), encoder.width, scratch, np.zeros(encoder.width)
+    )
     return detector(source, encoder, model)
 
 
 @cells.of(Gaussian)
 def _cells(model: Gaussian, state: Array) -> int:
-    return JUDGE_CELLS + 2 * covariance_cells(model.width)
+    return JUDGE_CELLS + 2 * covariance_cells(model.width) + grain_cells(model.width)
 
 
 @observe.of(Gaussian)
-def _observe(model: Gaussian, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
-    middle = JUDGE_CELLS + covariance_cells(len(x))
+def _observe(model: Gaussian, state: Array, row: Array, time: int, learn: bool, out: Array) -> None:
+    middle = JUDGE_CELLS + covariance_cells(len(row))
+    grain = state[2 * middle - JUDGE_CELLS :]
+    x = steadied(grain, row, model.steady)
     usual, pending = state[JUDGE_CELLS:middle], state[middle : 2 * middle - JUDGE_CELLS]
     distance = mahalanobis(usual, x, model.scratch)
-    run = judge(state, distance, model.limit, learn, out) if distance == distance else 0
+    flicker = flickers(usual, grain, x)
+    run = judge_reading(state, distance, model.limit, learn, out, flicker) if distance == distance else 0
     if not learn:
         return
     if run == 1:
         clear_cells(pending)
-    add_to_covariance(pending if run else usual, x, model.keep, model.scratch)
+    add_to_grain(grain, x)
+    add_to_covariance(pending if run else usual, x, model.keep, model.scratch, flicker)
     if run == min(rows_to_settle(len(x)) + SETTLED, _LONGEST_RUN):
         copy_cells(pending, usual)
         end_run(state)

@@ -14,11 +14,14 @@ from stream_dm.columns import Array
 from stream_dm.jit import kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.draws import Seed
-from stream_dm.models.outliers.standard import add_tamed, standard_score
-from stream_dm.models.outliers.verdict import JUDGE_CELLS, DetectorParameters, detector, judge, numeric_encoder
+from stream_dm.models.grain import add_to_grain, grain_cells, steadied
+from stream_dm.models.moments import add_to_moments
+from stream_dm.models.outliers.standard import add_tamed, is_flicker, standard_score
+from stream_dm.models.outliers.verdict import JUDGE_CELLS, DetectorParameters, detector, judge_reading, numeric_encoder
 from stream_dm.models.rowwise import RowwiseModel, cells, observe
 
-# A key's block: the judge, the moments, and each tree's counts. Node 1 is the root; node n has 2n and 2n + 1.
+# A key's block: the judge, the moments, the grain, and each tree's counts.
+# Node 1 is the root; node n has 2n and 2n + 1.
 _ROWS, _MOMENTS = JUDGE_CELLS, JUDGE_CELLS + 1
 # In standard deviations: how far from the mean the first cut may lie, and where the distance starts to count.
 _FIRST_CUT, _REACH, _CORE = 2.0, 6.0, 2.0
@@ -33,6 +36,7 @@ class HalfSpaceTrees(NamedTuple):
     cuts: Array
     """Both by tree and inner node."""
     z: Array
+    steady: Array
 
 
 class HalfSpaceTreesParameters(DetectorParameters):
@@ -48,7 +52,7 @@ def build_half_space_trees(parameters: HalfSpaceTreesParameters, source: ModelIn
     encoder = numeric_encoder(source)
     features, cuts = _random_trees(parameters, encoder.width)
     model = HalfSpaceTrees(
-        parameters.limit, parameters.window, parameters.depth, features, cuts, np.zeros(encoder.width)
+        parameters.limit, parameters.window, parameters.depth, features, cuts, *np.zeros((2, encoder.width))
     )
     return detector(source, encoder, model)
 
@@ -70,12 +74,14 @@ def _random_trees(parameters: HalfSpaceTreesParameters, width: int) -> tuple[Arr
 
 @cells.of(HalfSpaceTrees)
 def _cells(model: HalfSpaceTrees, state: Array) -> int:
-    return _MOMENTS + 3 * len(model.z) + 2 * int(model.cuts.size)
+    return _MOMENTS + 3 * len(model.z) + grain_cells(len(model.z)) + 2 * int(model.cuts.size)
 
 
 @observe.of(HalfSpaceTrees)
-def _observe(model: HalfSpaceTrees, state: Array, x: Array, time: int, learn: bool, out: Array) -> None:
-    moments, counts = state[_MOMENTS:], state[_MOMENTS + 3 * len(x) :]
+def _observe(model: HalfSpaceTrees, state: Array, row: Array, time: int, learn: bool, out: Array) -> None:
+    moments, grain = state[_MOMENTS:], state[_MOMENTS + 3 * len(row) :]
+    counts, x = grain[grain_cells(len(row)) :], steadied(grain, row, model.steady)
+    flicker = is_flicker(grain, x, moments[len(x) :], moments[2 * len(x) :], 1)
     outside, present = 0.0, False
     for j in range(len(x)):
         z = standard_score(moments, x, j)
@@ -85,10 +91,15 @@ def _observe(model: HalfSpaceTrees, state: Array, x: Array, time: int, learn: bo
     if present:
         sparseness = _walk(model, counts, learn)
         if state[_ROWS] >= 4 * _FEW_ROWS:
-            judge(state, math.sqrt(sparseness + min(outside, 1e30) ** 2), model.limit, learn, out)
+            judge_reading(state, math.sqrt(sparseness + min(outside, 1e30) ** 2), model.limit, learn, out, flicker)
     if not learn:
         return
-    add_tamed(moments, x, 1 - 0.5 / model.window, model.z)
+    add_to_grain(grain, x)
+    keep = 1 - 0.5 / model.window
+    if flicker:
+        add_to_moments(moments, 0, x, 1.0, keep)
+    else:
+        add_tamed(moments, x, keep, model.z)
     state[_ROWS] += present
     if present and state[_ROWS] % model.window == 0:
         for node in range(2 * model.cuts.size):

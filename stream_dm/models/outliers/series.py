@@ -4,6 +4,7 @@ import math
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
+from stream_dm.models.grain import ONE_STEP
 from stream_dm.models.outliers.runs import RUN_CELLS, add_to_runs, run_surprise
 from stream_dm.models.outliers.seasons import (
     CYCLE_CELLS,
@@ -47,6 +48,8 @@ _MEMORY = 2000
 _FURTHEST_PULL = 2.0
 # As shares of the mean step.
 _NOISE_FLOOR, _SMALL_STEP = 0.02, 0.7
+# As shares of the resolution: the mean step of a coarse sensor at rest, and how far flicker moves a smoothed view.
+_AT_REST, _SMOOTHED_FLICKER = 0.1, 0.6
 
 
 @kernel
@@ -54,6 +57,7 @@ def observe_series(
     state: Array,
     recent: Array,
     reading: float,
+    resolution: float,
     time: int,
     timed: bool,
     learn: bool,
@@ -66,7 +70,8 @@ def observe_series(
         state[_ORIGIN] = reading
     panel, days, weeks, cycle = state[_PANEL:], state[_DAYS:], state[_WEEKS:], state[_CYCLES:]
     value, rows = reading - state[_ORIGIN], state[_ROWS] + 1
-    tamed = _tamed(state, value)
+    flicker = resolution if state[_MEAN_STEP] < _AT_REST * resolution else 0.0
+    tamed = value if abs(value - state[_MEAN]) < ONE_STEP * flicker else _tamed(state, value)
     step, remembered = abs(tamed - recent[_STEP]), min(rows, _MEMORY)
     # The first reading equals the zero that a block starts with, which is no run.
     flat, quiet = recent[_FLAT] if rows > 2 else 0.0, recent[_QUIET]
@@ -87,6 +92,8 @@ def observe_series(
 
     weigh_views(panel, spans, values, surprises)
     _doubt_thin_ladders(state, values, surprises)
+    if flicker:
+        _excuse_flicker(recent, flicker, spans, values, surprises)
     surprises[_FLAT] = run_surprise(state[_FLAT_RUNS:], recent[_FLAT], remembered)
     surprises[_QUIET] = run_surprise(state[_QUIET_RUNS:], recent[_QUIET], remembered)
     # Errors differ through a season, so a view waits until it has seen them for a whole one.
@@ -143,6 +150,15 @@ def _plain_views(state: Array, recent: Array, value: float, tamed: float, step: 
         values[_LEVEL_64] = math.nan
     if rows < 2 * 32:
         values[_NOISE_32] = math.nan
+
+
+@kernel
+def _excuse_flicker(recent: Array, flicker: float, spans: Array, values: Array, surprises: Array) -> None:
+    """A coarse sensor at rest moves a step now and then, too seldom for the ladders to learn how far that goes."""
+    for view in range(len(spans)):
+        distance = recent[view] if view == _NOISE_32 else values[view]
+        if distance < flicker * (ONE_STEP if spans[view] == 1 else _SMOOTHED_FLICKER):
+            surprises[view] = 0.0
 
 
 @kernel

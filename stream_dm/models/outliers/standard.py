@@ -7,6 +7,7 @@ from pydantic import Field
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline
+from stream_dm.models.grain import ONE_STEP, resolution
 from stream_dm.models.moments import NO_SPREAD, add_to_moments, moments_at
 
 HalfLife = Annotated[int, Field(ge=50, le=10**12, description="The learned rows after which a row weighs half.")]
@@ -15,6 +16,8 @@ SETTLED = 16
 """The weight from which a variance is used."""
 FURTHEST_PULL = 6.0
 """In standard deviations."""
+RARE = 3.0
+"""The distance from which a step is flicker among other features' noise."""
 
 
 @inline
@@ -33,6 +36,25 @@ def standard_score(moments: Array, x: Array, j: int) -> float:
         return math.nan
     # A variance from few rows makes large scores commoner.
     return standardised(x[j] - means[j], variances[j], weights[j]) * float(1 - 2 / weights[j])
+
+
+@inline
+def is_flicker(grain: Array, x: Array, means: Array, variances: Array, stride: int) -> bool:
+    """Whether a row shows only coarse features at rest, or is far out only because one has moved by a known step.
+
+    Such a row is normal however rare it is. A feature's variance is at `stride` times its number.
+    """
+    resting, stepped, wild = True, False, False
+    for j in range(len(x)):
+        if x[j] != x[j]:
+            continue
+        gap, variance, step = abs(x[j] - means[j]), variances[j * stride], resolution(grain, x, j)
+        if gap <= ONE_STEP * step and variance <= step * step / 4 + NO_SPREAD:
+            stepped |= gap > step / 2 and gap * gap > RARE**2 * variance
+        else:
+            resting = False
+            wild |= gap * gap > FURTHEST_PULL**2 * variance
+    return resting or (stepped and not wild)
 
 
 @inline

@@ -11,6 +11,7 @@ from stream_dm.errors import UsageError
 from stream_dm.jit import inline, kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.features import MAX_FEATURES, FeatureEncoder
+from stream_dm.models.outliers.standard import RARE
 from stream_dm.models.outliers.tail import (
     CLEAR,
     ENOUGH,
@@ -67,35 +68,49 @@ def report(out: Array, surprise: float, limit: float) -> None:
     out[1] = surprise >= limit
 
 
-@kernel
+@inline
 def judge(state: Array, strangeness: float, limit: float, learn: bool, out: Array) -> int:
+    """For a detector that cannot tell flicker."""
+    return judge_reading(state, strangeness, limit, learn, out, False)
+
+
+@kernel
+def judge_reading(state: Array, strangeness: float, limit: float, learn: bool, out: Array, flicker: bool) -> int:
     """Fills `out` and learns what strangeness is usual. Gives the row's place in a run of outliers, or else 0.
 
     A run starts with a clear outlier and lasts while rows stay unusual. It is not learned, so it hides no later
-    fault, unless such rows have become too common to be faults.
+    fault, unless such rows have become too common to be faults. A `flicker` was seen before, so it is no outlier,
+    and a rare one stays out of the ladder, where it would pass for a heavy tail and excuse faults.
     """
     ladder, surprise = state[_LADDER:JUDGE_CELLS], 0.0
     if ladder[SEEN] >= ENOUGH:
         surprise = surprise_of(chance(ladder, strangeness, 1.0))
+        if flicker:
+            surprise = min(surprise, -math.log(_TOO_COMMON))
         report(out, surprise, limit)
-    elif ladder[SEEN] >= ENOUGH / 4 and highest(ladder) > 0:
+    elif ladder[SEEN] >= ENOUGH / 4 and highest(ladder) > 0 and not flicker:
         strangeness = min(strangeness, 2 * highest(ladder))
     if not learn:
         return 0
     outlying = surprise > _UNUSUAL if state[_STREAK] else surprise > CLEAR and not is_next_step(ladder, strangeness)
+    outlying &= not flicker
     state[_OUTLIER_SHARE] += (outlying + 1e-9 - state[_OUTLIER_SHARE]) / _SHARE_MEMORY
     if outlying and state[_OUTLIER_SHARE] < _TOO_COMMON:
         state[_STREAK] += 1
-    else:
-        state[_STREAK] = 0
+        return int(state[_STREAK])
+    state[_STREAK] = 0
+    if not (flicker and strangeness > RARE):
         add_to_ladder(ladder, min(strangeness, 2 * highest(ladder)) if outlying and highest(ladder) else strangeness)
-    return int(state[_STREAK])
+    return 0
 
 
 @inline
 def end_run(state: Array) -> None:
-    """The run of outliers was a lasting change, which the detector has now taken as normal."""
-    state[_STREAK], state[_OUTLIER_SHARE] = 0, 0
+    """The run of outliers was a lasting change, which the detector has now taken as normal.
+
+    Its rows still count as outliers, so that changes which keep coming grow too common and both levels are learned.
+    """
+    state[_STREAK] = 0
 
 
 @inline

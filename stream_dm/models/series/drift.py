@@ -14,12 +14,13 @@ from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
 from stream_dm.models.adwin import ADWIN_CELLS, adwin_add
 from stream_dm.models.base import ModelInput
+from stream_dm.models.grain import without_rounding
 from stream_dm.models.rowwise import RowwiseModel, cells, observe
 from stream_dm.models.series.inputs import without_text
 from stream_dm.options import Options
 
-# A key's block is one cell that says it has warmed up, then a run of cells for each feature. A detector's cells
-# first hold the values of its warm-up.
+# A key's block is one cell that says it has warmed up, each feature's last value, then a run of cells for each
+# feature. A detector's cells first hold the values of its warm-up.
 _COUNT, _MEAN, _SQUARES, _DETECTOR = range(4)
 _RISE, _FALL = _DETECTOR, _DETECTOR + 1
 _WARM_UP = 32
@@ -66,7 +67,7 @@ def build_drift(parameters: DriftParameters, source: ModelInput) -> RowwiseModel
 
 @cells.of(Drift)
 def _cells(model: Drift, state: Array) -> int:
-    return 1 + model.width * model.stride
+    return 1 + model.width * (1 + model.stride)
 
 
 @observe.of(Drift)
@@ -78,14 +79,16 @@ def _observe(model: Drift, state: Array, x: Array, time: int, learn: bool, out: 
         present = True
         if not learn:
             continue
-        own = state[1 + j * model.stride : 1 + (j + 1) * model.stride]
+        state[1 + j] = value = without_rounding(x[j], state[1 + j])
+        at = 1 + len(x) + j * model.stride
+        own = state[at : at + model.stride]
         if own[_COUNT] < _WARM_UP:
-            own[_DETECTOR + int(own[_COUNT])] = x[j]
+            own[_DETECTOR + int(own[_COUNT])] = value
             own[_COUNT] += 1
             if own[_COUNT] == _WARM_UP:
                 _start(model, own, j < model.numbers)
                 state[0] = 1
-        elif _add(model, own, x[j], j < model.numbers):
+        elif _add(model, own, value, j < model.numbers):
             own[_COUNT], changed = 0, True
     if present and state[0]:
         out[0] = changed

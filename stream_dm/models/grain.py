@@ -1,0 +1,46 @@
+"""How finely each feature is measured.
+
+A grain is three runs of cells: the last learned value, the smallest step so far, and whether there was a value.
+"""
+
+from stream_dm.columns import Array
+from stream_dm.jit import inline
+
+ONE_STEP = 1.5
+"""In units of resolution, the furthest that still counts as one step."""
+_ROUNDING = 1e-13
+
+
+@inline
+def without_rounding(value: float, last: float) -> float:
+    """A sum or mean of equal readings differs in its last digits, which is no change."""
+    return last if abs(value - last) <= _ROUNDING * abs(last) else value
+
+
+@inline
+def grain_cells(width: int) -> int:
+    return 3 * width
+
+
+@inline
+def steadied(grain: Array, x: Array, steady: Array) -> Array:
+    for j in range(len(x)):
+        steady[j] = without_rounding(x[j], grain[j])
+    return steady
+
+
+@inline
+def resolution(grain: Array, x: Array, j: int) -> float:
+    """Zero if no step was seen yet, or this row's is finer than any before."""
+    smallest = float(grain[len(x) + j])
+    return 0.0 if 0 < abs(x[j] - grain[j]) < smallest / 2 else smallest
+
+
+@inline
+def add_to_grain(grain: Array, x: Array) -> None:
+    for j in range(len(x)):
+        if x[j] == x[j]:
+            step, smallest = abs(x[j] - grain[j]) * grain[2 * len(x) + j], grain[len(x) + j]
+            if step > 0 and (step < smallest or smallest == 0):
+                grain[len(x) + j] = step
+            grain[j], grain[2 * len(x) + j] = x[j], 1
