@@ -60,7 +60,7 @@ def write_golden():
         run(sql, state="state", step_rows=50, stop_at=12)
         run(sql, state="state", step_rows=50, crash_at=4)
         with tarfile.open(GOLDEN / f"format-{FORMAT_VERSION}.tar.xz", "x:xz") as archive:
-            archive.add(".", filter=lambda entry: entry.replace(mtime=0, uid=0, gid=0, uname="", gname=""))
+            archive.add(".", filter=lambda entry: entry.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from confluent_kafka import TopicPartition
 
+from tests.kafka.test_source import delete_before
 from tests.running import COMMAND, at, cli, read_lines, wait_for
 from tests.server.prometheus import assert_promtool_accepts
 
@@ -191,8 +191,7 @@ def test_going_on_past_deleted_messages_repeats_no_other_partition(broker):
     broker.produce(topic, [{"value": json.dumps({"n": n}), "partition": n // 100} for n in (1, 101, 102)])
     assert cli(*arguments).returncode == 0
     broker.produce(topic, [{"value": json.dumps({"n": n}), "partition": 0} for n in (2, 3)])
-    admin = broker.admin()
-    admin.delete_records([TopicPartition(topic, 0, 2)]).popitem()[1].result()
+    delete_before(broker, topic, 2)
     assert "--with s.skip_gaps=true" in cli(*arguments).stderr
     assert cli(*arguments, "--with", "s.skip_gaps=true").returncode == 0
     assert sorted(row["n"] for row in read_lines("out.jsonl")) == [1, 3, 101, 102]
