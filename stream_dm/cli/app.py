@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs, so that --help and check stay quick."""
 
 import enum
+import gc
 import os
 import sys
 from importlib import resources
@@ -139,8 +140,13 @@ def _program(file: Path, sources: list[str] | None, sinks: list[str] | None, set
 def main() -> None:
     # Nothing here multiplies large matrices, and idle BLAS threads cost start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The libraries make many objects that live for good, and rows make none. Collecting at the usual pace,
+    # and once more at exit, slows every short run.
+    gc.set_threshold(50_000, 20, 20)
     try:
         app(prog_name="stream-dm")
     except StreamDmError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
+    finally:
+        gc.freeze()

@@ -1,8 +1,9 @@
 """Rows as messages. The bytes of a row depend on that row alone."""
 
 import json
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ from stream_dm.columns import Array
 from stream_dm.errors import UsageError
 
 DELIMITERS = {"csv": ",", "tsv": "\t"}
+
+_PIECE_ROWS = 8192
+_ENCODERS = ThreadPoolExecutor(2, "encode")
 
 _FORMULA = r"^(?:[\t\r]|\s*[=+\-@＝＋－＠])"  # noqa: RUF001
 _PLAIN_NUMBER = r"^[+-]?[0-9]+(?:\.[0-9]+)?$"
@@ -38,6 +42,13 @@ def encode(rows: pa.RecordBatch, format: str, delimiter: str | None = None, end:
 
 def encode_lines(rows: pa.RecordBatch, format: str, delimiter: str | None = None) -> memoryview:
     return _bytes_of(encode(rows, format, delimiter, "\n")).data
+
+
+def encode_pieces(rows: pa.RecordBatch, format: str, delimiter: str | None = None) -> Iterator[memoryview]:
+    """The lines in pieces that fit the processor's cache, made on other threads while the caller writes."""
+    pieces = [rows[start : start + _PIECE_ROWS] for start in range(0, rows.num_rows, _PIECE_ROWS)]
+    each = _ENCODERS.map if len(pieces) > 1 else map
+    return each(partial(encode_lines, format=format, delimiter=delimiter), pieces)
 
 
 def header_line(schema: pa.Schema, format: str, delimiter: str | None = None) -> bytes:

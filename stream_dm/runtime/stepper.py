@@ -1,8 +1,12 @@
 """Runs steps, new or journaled, and sees to it that they are delivered and checkpointed."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
+from stream_dm.columns import Array
 from stream_dm.runtime.clock import Ending
 from stream_dm.runtime.delivery import Computed, Delivery
 from stream_dm.runtime.engine import Engine, Step
@@ -15,6 +19,9 @@ _REPLAY_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 60.0
 _SHARE_OF_TIME = 0.2
 
+_LARGE_STATE = 16 << 20
+_TOUCHER = ThreadPoolExecutor(1, "touch")
+
 
 class Stepper:
     def __init__(self, engine: Engine, delivery: Delivery, facts: dict[str, Any] | None) -> None:
@@ -24,6 +31,9 @@ class Stepper:
         self._unsaved_work = 0.0
         self._unsaved_rows = False
         self._before_finish: Checkpoint | None = None
+        # On a virtual machine, first touching the memory for a snapshot can cost ten times the copying. So another
+        # thread touches that much beforehand, and it is freed just before the snapshot asks for it.
+        self._room: Future[Array] | None = None
 
     def advance(self, step: Step, journaled: bool = False) -> None:
         engine = self._engine
@@ -48,7 +58,11 @@ class Stepper:
         else:
             due = self._unsaved_work > _REPLAY_SECONDS or (self._unsaved_rows and waited > _LONGEST_WAIT_SECONDS)
             due &= waited * _SHARE_OF_TIME > self._delivery.checkpoint_seconds
-        if due:
+        if due and self._room is None:
+            size = sum(counters.state_bytes for counters in self._engine.monitor.nodes.values())
+            self._room = _TOUCHER.submit(np.ones, size if size > _LARGE_STATE else 0, np.uint8)
+        if self._room is not None and self._room.done():
+            self._room = None
             self._checkpoint(LATEST)
 
     def settle(self, name: str = LATEST) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from stream_dm.connector import Output, Position, Resume, Sink
 from stream_dm.errors import StreamDmError
-from stream_dm.formats.encoder import check_format, encode_lines, header_line
+from stream_dm.formats.encoder import check_format, encode_pieces, header_line
 from stream_dm.formats.options import OutputOptions
 from stream_dm_connectors.files.names import format_of, is_gzip, local_path
 from stream_dm_connectors.files.output_file import Changed, OutputFile, writing
@@ -58,16 +58,14 @@ class FileSink(Sink):
     def write(self, outputs: Sequence[Output]) -> None:
         with writing(self._file.path):
             for output in outputs:
-                if not output.rows.num_rows:
-                    continue
-                lines = encode_lines(output.rows, self._format, self._options.delimiter)
-                try:
-                    if self._file.ahead and output.step > self._last_repeated_step:
-                        raise Changed(self._file.path)
-                    self._append(lines)
-                except Changed as change:
-                    self._go_on_at_end(change)
-                    self._append(lines)
+                for lines in encode_pieces(output.rows, self._format, self._options.delimiter):
+                    try:
+                        if self._file.ahead and output.step > self._last_repeated_step:
+                            raise Changed(self._file.path)
+                        self._append(lines)
+                    except Changed as change:
+                        self._go_on_at_end(change)
+                        self._append(lines)
 
     def position(self) -> Position:
         with writing(self._file.path):
@@ -83,7 +81,7 @@ class FileSink(Sink):
             lines = self._header + lines
         elif not self._compressed and not file.tail.endswith(b"\n"):
             lines = b"\n" + lines
-        # Each step is a gzip member of its own, so the file can be read whole after any step.
+        # Each piece is a gzip member of its own, so the file can be read whole after any step.
         file.append(gzip.compress(lines, compresslevel=1, mtime=0) if self._compressed else lines)
 
     def _go_on_at_end(self, change: Changed) -> None:
