@@ -60,7 +60,7 @@ class Stepper:
             due &= waited * _SHARE_OF_TIME > self._delivery.checkpoint_seconds
         if due and self._room is None:
             size = sum(counters.state_bytes for counters in self._engine.monitor.nodes.values())
-            self._room = _TOUCHER.submit(np.ones, size if size > _LARGE_STATE else 0, np.uint8)
+            self._room = _TOUCHER.submit(lambda: np.ones(size if size > _LARGE_STATE else 0, np.uint8))
         if self._room is not None and self._room.done():
             self._room = None
             self._checkpoint(LATEST)
