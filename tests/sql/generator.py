@@ -87,7 +87,10 @@ class Generator:
 
     def call(self, choices, over=""):
         only = f" FILTER (WHERE {self.pick(CONDITIONS)})" if self.rng.random() < 0.2 else ""
-        return self.pick(choices).replace("@", only + over).replace("#", "" if over else "«| ORDER BY id»")
+        call = self.pick(choices)
+        if over and call.startswith(("first", "last")):
+            only = ""  # DuckDB has no FILTER for these in a frame
+        return call.replace("@", only + over).replace("#", "" if over else "«| ORDER BY id»")
 
     def exact(self, over=""):
         return {name: self.call(choices, over) for name, choices in EXACT.items()}
