@@ -2,7 +2,7 @@
 
 numba would optimise every helper and turn it into machine code on its own, and again within each caller. Here a
 function that a kernel calls is only lowered, and the kernel that Python calls is optimised once as a whole, which
-halves the time to compile.
+cuts the time to compile by two fifths.
 """
 
 import logging

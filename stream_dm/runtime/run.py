@@ -50,7 +50,7 @@ class RunOptions:
 
 
 class Run:
-    """Building one checks the program and touches nothing."""
+    """Building one checks the program and writes nothing."""
 
     def __init__(self, program: Program, options: RunOptions) -> None:
         self._options = options
