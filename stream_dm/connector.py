@@ -68,6 +68,9 @@ class Source(ABC):
     """The format of `_value` that the URL implies."""
     paths: Sequence[Path] = ()
     """The local files that it reads, so that no sink overwrites one."""
+    senders_wait: bool = False
+    """Whether senders wait for `acknowledge`. Their rows are then journaled at once, and `acknowledge` is called
+    from another thread, also during a `read`."""
 
     @abstractmethod
     def open(self, positions: Mapping[int, Position], identity: str, until_end: bool) -> None:
@@ -135,6 +138,8 @@ class Sink(ABC):
     """Whether it reaches over the network."""
     path: Path | None = None
     """The local file that it writes."""
+    backlog: int = 0
+    """Rows that `write` took and that are not yet delivered. `position` must carry them. Read from any thread."""
 
     @abstractmethod
     def open(self, resume: Resume) -> None:
@@ -147,6 +152,9 @@ class Sink(ABC):
     def position(self) -> Position:
         """Makes all that was written durable, and returns what `Resume.saved` should be from here."""
         return None
+
+    def flush(self) -> None:  # noqa: B027
+        """The input has ended: delivers the backlog. Raises Unavailable while some of it is left."""
 
     @abstractmethod
     def close(self) -> None:
@@ -170,6 +178,8 @@ class Connector:
 def scheme_of(url: str) -> str:
     if url == "-":
         return "stdio"
+    if url.lower().startswith("ingest:"):
+        return "ingest"
     scheme, separator, _ = url.partition("://")
     return scheme.lower() if separator else "file"
 

@@ -125,7 +125,7 @@ class Watermarks:
         """The lowest watermark that holds the clock; END when none does."""
         if not self._known():
             return BEGINNING
-        return max(BEGINNING, int(self._of_holders().min()))
+        return max(BEGINNING, int(self.of_holders().min()))
 
     def ahead_of(self, clock: int) -> frozenset[int]:
         """The partitions that can be left unread without keeping the clock from passing `clock`."""
@@ -147,7 +147,8 @@ class Watermarks:
     def _known(self) -> bool:
         return bool((self.table[:, STATUS] != _UNKNOWN).any())
 
-    def _of_holders(self) -> Array:
+    def of_holders(self) -> Array:
+        """Each partition's watermark; END for one that does not hold the clock."""
         status = self.table[:, STATUS]
         idle = (status == Status.CAUGHT_UP) & (self.table[:, HEARD] <= self.wall - self._idle)
         released = idle | (status == Status.ENDED) | (status == _UNKNOWN)
