@@ -30,12 +30,22 @@ def compile_plan(
     optimize: bool = True,
     until_end: bool = False,
     all_outputs: bool = False,
+    may_be_idle: bool = False,
 ) -> Plan:
     """With `until_end`, live streams end and are flushed in this run, so that a query may wait for that.
 
     With `all_outputs`, models also compute the columns that no query reads.
+    With `may_be_idle`, the text need not have anything to run.
     """
-    return compile_both(text, file_name, overrides, optimize=optimize, until_end=until_end, all_outputs=all_outputs)[1]
+    return compile_both(
+        text,
+        file_name,
+        overrides,
+        optimize=optimize,
+        until_end=until_end,
+        all_outputs=all_outputs,
+        may_be_idle=may_be_idle,
+    )[1]
 
 
 def compile_both(
@@ -46,13 +56,14 @@ def compile_both(
     optimize: bool = True,
     until_end: bool = False,
     all_outputs: bool = False,
+    may_be_idle: bool = False,
 ) -> tuple[Roots, Plan]:
     """The logical plan and the physical one. Nothing is opened or connected to."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     environment = Environment()
     try:
         script = Script(overrides, environment, until_end, all_outputs)
-        roots, plan, results = _lowered(script.bind(parse_statements(text)), optimize)
+        roots, plan, results = _lowered(script.bind(parse_statements(text), may_be_idle), optimize)
         inspections = []
         for question in script.questions:
             about, ends = _lowered(question.query, optimize)[1:] if question.query else (plan, results)

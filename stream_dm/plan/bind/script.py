@@ -1,9 +1,10 @@
 """A file of statements, each of which sees those before it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sqlglot import exp
 
+from stream_dm.connector import scheme_of
 from stream_dm.errors import did_you_mean
 from stream_dm.operators.metric import Metric
 from stream_dm.operators.metric.operator import check_names_differ
@@ -15,8 +16,9 @@ from stream_dm.plan.bind.scalars import Scalars
 from stream_dm.plan.bind.stream import bind_stream
 from stream_dm.plan.expressions import Column
 from stream_dm.plan.inspections import Question
-from stream_dm.plan.logical.base import Logical, Roots
+from stream_dm.plan.logical.base import Logical, Roots, walk
 from stream_dm.plan.logical.output import Watch, Write
+from stream_dm.plan.logical.scan import Scan
 from stream_dm.plan.physical import Overrides
 from stream_dm.sql.errors import SqlError, blame
 from stream_dm.sql.secrets import Environment
@@ -35,7 +37,7 @@ class Script:
         # The name as declared and the columns of each output and model, by lower-case name.
         self._running: dict[str, tuple[str, Mapping[str, Column]]] = {}
 
-    def bind(self, statements: Sequence[Statement]) -> Roots:
+    def bind(self, statements: Sequence[Statement], may_be_idle: bool) -> Roots:
         unreadable = _declared_names(statements)
         _check_overrides(statements, self._overrides)
         for statement in statements:
@@ -43,14 +45,25 @@ class Script:
                 self._add(Context(self._scalars, statement.name.name, self._relations, unreadable), statement)
             except RecursionError:
                 raise SqlError("An expression here nests too deeply. Split it over views.", statement.name) from None
-        if not self.roots and not self.questions:
+        if not self.roots and not self.questions and not may_be_idle:
             streams = (name for name, relation in reversed(self._relations.values()) if not relation.table)
             raise SqlError(
                 "There is nothing to run. Add a sink, an alert, a metric, a model or "
                 f"SELECT * FROM {next(streams, 'my_stream')};",
                 statements[-1].name if statements else 0,
             )
-        return tuple(self.roots)
+        return (*self.roots, *self._unread_ingest_streams(statements))
+
+    def _unread_ingest_streams(self, statements: Sequence[Statement]) -> Iterator[Write]:
+        """They run all the same, so that rows can be posted and watched before any query reads them."""
+        read = {node.statement for node in walk(tuple(self.roots)) if isinstance(node, Scan)}
+        for statement in statements:
+            name = statement.name.name
+            if isinstance(statement, CreateStream) and not statement.primary_key and name not in read:
+                url = self._overrides.sources.get(name.lower()) or str(self._scalars.constant(statement.url))
+                if scheme_of(url) == "ingest":
+                    relation = self._relations[name.lower()][1]
+                    yield Write(inputs=(relation.node,), statement=name, fields=relation.columns)
 
     def _add(self, context: Context, statement: Statement) -> None:
         name = statement.name.name
