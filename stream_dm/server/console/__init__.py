@@ -1,0 +1,1 @@
+"""The page that shows a running engine to the people on call."""
