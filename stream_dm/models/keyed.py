@@ -31,13 +31,36 @@ class KeyedModel(Operator):
     def __init__(self, source: ModelInput, encoder: FeatureEncoder, added: Mapping[str, pa.DataType]) -> None:
         self.source = source
         self.encoder = encoder
-        self.schema = pa.schema([*source.schema, *added.items()])
+        self.added = pa.schema(added.items())
+        self.schema = pa.schema([*source.schema, *self.added])
         self.keys = KeyIndex([source.schema.field(key).type for key in source.keys])
         self.parts: dict[str, Stateful] = {"keys": self.keys, "encoder": encoder}
 
     @abstractmethod
     def added_columns(self, batch: Batch) -> list[pa.Array]:
         """Scores and learns one or more rows."""
+
+    @abstractmethod
+    def trial_columns(self, rows: pa.RecordBatch, slots: Array, places: Array) -> list[pa.Array]:
+        """Scores one or more rows of known keys, each on a copy of its key's state."""
+
+    def score(self, rows: pa.RecordBatch, places: Array) -> pa.RecordBatch:
+        """All the added columns that each row would get if it came next, or NULLs if its key is unknown.
+
+        `rows` has the columns of the features and the keys. The state stays exactly as it is.
+        """
+        slots = self.keys.find([rows.column(key) for key in self.source.keys], rows.num_rows)
+        known = slots >= 0
+        if not known.any():
+            return pa.record_batch([pa.nulls(len(slots), kind) for kind in self.added.types], schema=self.added)
+        if known.all():
+            return pa.record_batch(self.trial_columns(rows, slots, places), schema=self.added)
+        scores = pa.record_batch(self.trial_columns(rows.filter(known), slots[known], places[known]), schema=self.added)
+        return scores.take(pa.array(known.cumsum() - 1, mask=~known))
+
+    def trial_features(self, rows: pa.RecordBatch) -> Array:
+        """Encoded by an encoder that is thrown away, since one notes the categories that it sees."""
+        return FeatureEncoder(self.source.schema, self.source.features).encode(rows)
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs

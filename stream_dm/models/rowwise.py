@@ -14,6 +14,7 @@ from stream_dm.errors import UsageError
 from stream_dm.jit import Method, kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.blocks import Blocks, Store, fetch, reserve, span
+from stream_dm.models.copies import copied_blocks
 from stream_dm.models.description import Names, describe
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.keyed import KeyedModel, nullable
@@ -53,10 +54,23 @@ class RowwiseModel(KeyedModel):
     def added_columns(self, batch: Batch) -> list[pa.Array]:
         rows = batch.rows
         given = self.slots(rows), self.features(rows), read_only(batch.places), self.learnable(rows)
-        out = np.full((len(batch), len(self._types)), np.nan)
+        return self.observed(self._blocks, self.keys.size, *given)
+
+    def trial_columns(self, rows: pa.RecordBatch, slots: Array, places: Array) -> list[pa.Array]:
+        # The copies do learn, since a change or an episode shows only in a row that is learned.
+        count = len(slots)
+        given = np.arange(count, dtype=np.int32), self.trial_inputs(rows, slots), read_only(places)
+        return self.observed(copied_blocks(self._blocks, slots), count, *given, np.ones(count, np.bool_))
+
+    def trial_inputs(self, rows: pa.RecordBatch, slots: Array) -> Array:
+        """What `features` would give, with no trace."""
+        return self.trial_features(rows)
+
+    def observed(self, blocks: Blocks, keys: int, slots: Array, x: Array, times: Array, learn: Array) -> list[pa.Array]:
+        out = np.full((len(slots), len(self._types)), np.nan)
         done = 0
-        while done < len(batch):
-            done = _observe_rows(self._model, self._blocks.store(self.keys.size), *given, out, done)
+        while done < len(slots):
+            done = _observe_rows(self._model, blocks.store(keys), slots, x, times, learn, out, done)
         return [nullable(out[:, index], kind) for index, kind in enumerate(self._types)]
 
 

@@ -1,6 +1,8 @@
 """A classifier for each key, over encoded rows. It knows nothing of batches, Arrow or where labels come from."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from stream_dm.models.classify.categories import column_names, plan_expansion
 from stream_dm.models.classify.labels import NO_LABEL
 from stream_dm.models.classify.learner import MAX_CLASSES, ClassifierParameters
 from stream_dm.models.classify.loop import Events, Setup, Stores, Verdicts, read_summary, run_events
+from stream_dm.models.copies import copied_blocks
 from stream_dm.models.description import Names, describe, literal, table
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.state.base import State, nest, unnest
@@ -29,6 +32,8 @@ def blank_verdicts(count: int, probabilities: int, reasons: int) -> Verdicts:
 
 
 class Classifier:
+    gives_reasons = True
+
     def __init__(self, parameters: ClassifierParameters, encoder: FeatureEncoder, boolean_label: bool) -> None:
         expansion, shape = plan_expansion(encoder, boolean_label, expand=not parameters.takes_categories)
         self._encoder = encoder
@@ -57,6 +62,12 @@ class Classifier:
             stores = Stores(*(blocks.store(keys) for blocks in self._blocks.values()))
             done = run_events(self._model, self._setup, stores, features, events, verdicts, done)
         return verdicts
+
+    def copied(self, slots: Array) -> Self:
+        """A classifier whose slot i holds a copy of what `slots[i]` has learned."""
+        twin = copy.copy(self)
+        twin._blocks = {name: copied_blocks(blocks, slots) for name, blocks in self._blocks.items()}
+        return twin
 
     def describe(self, slot: int, labels: Sequence[object]) -> list[str]:
         """`labels` holds the label of each code."""

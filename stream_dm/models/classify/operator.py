@@ -46,6 +46,7 @@ class ClassifierModel(KeyedModel):
         self.parts.update(labels=self.labels, classifier=self.classifier, evaluation=self.evaluation)
         self._names = pa.array([feature.name for feature in self.encoder.features], pa.string())
         self._reasons = _REASONS if source.outputs is None or "reasons" in source.outputs else 0
+        self._probabilities = TRUE + 1 if self.labels.boolean else 0
         self._schedule = _schedule(source, self.labels)
         self._waiting = WaitingRows(self.encoder.width)
         if self._schedule:
@@ -72,9 +73,17 @@ class ClassifierModel(KeyedModel):
         )
         return self.verdict_columns(verdicts)
 
+    def trial_columns(self, rows: pa.RecordBatch, slots: Array, places: Array) -> list[pa.Array]:
+        # A row without a label changes no later verdict, so one copy serves all the rows of a key.
+        (keys, copies), count = np.unique(slots, return_inverse=True), len(slots)
+        unlabelled = np.full(count, NO_LABEL, np.int32), np.zeros(count)
+        events = Events(np.arange(count), copies.astype(np.int32), np.ones(count, np.bool_), *unlabelled)
+        twin, reasons = self.classifier.copied(keys), _REASONS * self.classifier.gives_reasons
+        verdicts = twin.run(self.trial_features(rows), events, len(keys), self._probabilities, reasons)
+        return self.verdict_columns(verdicts)
+
     def run(self, features: Array, events: Events) -> Verdicts:
-        probabilities = TRUE + 1 if self.labels.boolean else 0
-        return self.classifier.run(features, events, self.keys.size, probabilities, self._reasons)
+        return self.classifier.run(features, events, self.keys.size, self._probabilities, self._reasons)
 
     def verdict_columns(self, verdicts: Verdicts) -> list[pa.Array]:
         added = [self.labels.decode(verdicts.predictions), nullable(verdicts.confidences, pa.float64())]
@@ -89,7 +98,7 @@ class ClassifierModel(KeyedModel):
         return self.evaluation.statistics() | (self._schedule.statistics() if self._schedule else {})
 
     def _reason_names(self, verdicts: Verdicts) -> pa.Array:
-        if not self._reasons:
+        if not verdicts.reasons.shape[1]:
             return pa.nulls(len(verdicts.reasons), _NAMES)
         given = verdicts.reasons != NO_REASON
         offsets = np.concatenate([[0], given.cumsum()[_REASONS - 1 :: _REASONS]]).astype(np.int32)

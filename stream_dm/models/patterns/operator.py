@@ -31,6 +31,10 @@ class PatternOperator(Operator):
         self._delay = max(self._time.lag, 0)
         self._place_to_column = -min(self._time.lag, 0)
 
+    @property
+    def slides_by_time(self) -> bool:
+        return bool(self._schedule.windows.slide_time)
+
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
         times = batch.times.shifted(-self._delay)

@@ -1,8 +1,9 @@
 """river's classifiers behind the interface of our own, so that they share late labels and evaluation."""
 
+import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,6 +21,8 @@ _PREVIOUS, _MAJORITY, _TOTAL, _CLASSES, _OWED, _WEIGHTS = range(6)
 
 
 class RiverClassifier(Classifier):
+    gives_reasons = False
+
     def __init__(self, estimators: Estimators, boolean_label: bool, balanced: bool) -> None:
         self._estimators, self._balanced = estimators, balanced
         self._label = bool if boolean_label else int
@@ -57,6 +60,12 @@ class RiverClassifier(Classifier):
         times, tally[_OWED] = divmod(tally[_OWED] + weight, 1)
         for _ in range(int(times)):
             model.learn_one(x, self._label(label))
+
+    def copied(self, slots: Array) -> Self:
+        twin = copy.copy(self)
+        twin._estimators = self._estimators.copied(slots)
+        twin._tallies = grown(self._tallies, int(slots.max()) + 1)[slots]
+        return twin
 
     def describe(self, slot: int, labels: Sequence[object]) -> list[str]:
         return self._estimators.describe(slot)

@@ -1,9 +1,10 @@
 """One river estimator for each key, and rows in the form that river takes."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from river import base, naive_bayes
 
@@ -40,6 +41,14 @@ class Estimators:
         while slot >= len(self._by_slot):
             self._by_slot.append(saving.load(self._unlearned))
         return self._by_slot[slot]
+
+    def copied(self, slots: Array) -> Self:
+        """Estimators whose slot i holds a copy of that in `slots[i]`. Some of river's change when they predict."""
+        twin = copy.copy(self)
+        saved = {slot: saving.dump(self._by_slot[slot]) for slot in set(slots.tolist()) if slot < len(self._by_slot)}
+        twin._by_slot = [saving.load(saved.get(slot, self._unlearned)) for slot in slots.tolist()]
+        twin._rows_since_measured = -len(slots)
+        return twin
 
     def examples(self, features: Array) -> Iterator[dict[Any, Any]]:
         """Each row without its missing features. A category is a word or, for estimators of numbers, a few bits."""

@@ -1,5 +1,6 @@
 """The operator for each family of river's estimators."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -72,6 +73,9 @@ def _classifier(parameters: RiverParameters, source: ModelInput, estimators: Est
 
 
 class _RowByRow(KeyedModel):
+    shows_by_learning = False
+    """Whether a row has a verdict only once it is learned."""
+
     def __init__(self, source: ModelInput, estimators: Estimators, added: Mapping[str, pa.DataType]) -> None:
         super().__init__(source, estimators.encoder, added)
         self.parts["estimators"] = self.estimators = estimators
@@ -85,10 +89,19 @@ class _RowByRow(KeyedModel):
         return np.zeros(rows.num_rows)
 
     def outputs(self, rows: pa.RecordBatch) -> Array:
-        examples = self.estimators.examples(self.encoder.encode(rows))
-        given = (part.tolist() for part in (self.slots(rows), self.targets(rows), self.learnable(rows)))
-        out = np.full((rows.num_rows, len(self._types)), np.nan)
-        with self.estimators.running(rows.num_rows):
+        return self._observed(self.encoder.encode(rows), self.slots(rows), self.targets(rows), self.learnable(rows))
+
+    def trial_outputs(self, rows: pa.RecordBatch, slots: Array) -> Array:
+        twin, count = copy.copy(self), len(slots)
+        twin.estimators, twin.source = self.estimators.copied(slots), replace(self.source, outputs=None)
+        learn = np.full(count, self.shows_by_learning)
+        return twin._observed(self.trial_features(rows), np.arange(count), np.full(count, np.nan), learn)
+
+    def _observed(self, features: Array, slots: Array, targets: Array, learnable: Array) -> Array:
+        examples = self.estimators.examples(features)
+        given = (part.tolist() for part in (slots, targets, learnable))
+        out = np.full((len(slots), len(self._types)), np.nan)
+        with self.estimators.running(len(slots)):
             for row, (x, slot, target, learn) in enumerate(zip(examples, *given, strict=True)):
                 if x:
                     out[row] = self.observe(self.estimators[slot], x, target, learn)
@@ -96,6 +109,9 @@ class _RowByRow(KeyedModel):
 
     def added_columns(self, batch: Batch) -> list[pa.Array]:
         return list(map(nullable, self.outputs(batch.rows).T, self._types))
+
+    def trial_columns(self, rows: pa.RecordBatch, slots: Array, places: Array) -> list[pa.Array]:
+        return list(map(nullable, self.trial_outputs(rows, slots).T, self._types))
 
     def describe_key(self, slot: int) -> list[str]:
         return self.estimators.describe(slot)
@@ -148,12 +164,12 @@ class Clustering(_RowByRow):
     def __init__(self, source: ModelInput, estimators: Estimators) -> None:
         refuse_label(source)
         super().__init__(source, estimators, {"cluster": pa.int32(), "distance": pa.float64()})
-        self._measures = self.source.outputs is None or "distance" in self.source.outputs
 
     def observe(self, model: Any, x: dict[str, Any], target: float, learn: bool) -> tuple[float, ...]:
         cluster = model.predict_one(x) if hasattr(model, _HAS_LEARNED) else None
+        measures = self.source.outputs is None or "distance" in self.source.outputs
         # A pipeline has no centres of its own, and those of its last step are in other units.
-        centre = getattr(model, "centers", {}).get(cluster) if self._measures else None
+        centre = getattr(model, "centers", {}).get(cluster) if measures else None
         distance = math.hypot(*(x[name] - centre[name] for name in x if name in centre)) if centre else math.nan
         if learn:
             model.learn_one(x)
@@ -162,6 +178,8 @@ class Clustering(_RowByRow):
 
 
 class Drift(_RowByRow):
+    shows_by_learning = True
+
     def __init__(self, source: ModelInput, estimators: Estimators) -> None:
         refuse_label(source)
         encoder, self._binary = estimators.encoder, isinstance(estimators.kind, base.BinaryDriftDetector)
@@ -221,6 +239,10 @@ class Anomalies(RowwiseModel):
 
     def features(self, rows: pa.RecordBatch) -> Array:
         return self._strangeness.outputs(rows)
+
+    def trial_inputs(self, rows: pa.RecordBatch, slots: Array) -> Array:
+        # Both have seen the same keys in the same order, so they gave them the same slots.
+        return self._strangeness.trial_outputs(rows, slots)
 
     def describe(self) -> str:
         return self._strangeness.describe()

@@ -5,11 +5,9 @@ import pyarrow as pa
 
 from stream_dm.columns import Array
 from stream_dm.jit import Method, kernel
-from stream_dm.models.blocks import Store, reserve, span
+from stream_dm.models.blocks import Blocks, Store, reserve, span
 from stream_dm.models.keyed import nullable
 from stream_dm.models.rowwise import RowwiseModel, cells, observe
-from stream_dm.operators.base import Batch
-from stream_dm.state.arrays import read_only
 
 next_cell = Method("next_cell")
 """(model, state, time) -> a cell past the block's head that `observe` is likely to read for a row at that time."""
@@ -19,13 +17,11 @@ _HEAD_CELLS, _LINE_CELLS = 57, 8
 
 
 class ReadAheadModel(RowwiseModel):
-    def added_columns(self, batch: Batch) -> list[pa.Array]:
-        rows, done = batch.rows, 0
-        slots, values, times = self.slots(rows), self.encoder.encode(rows), read_only(batch.places)
+    def observed(self, blocks: Blocks, keys: int, slots: Array, x: Array, times: Array, learn: Array) -> list[pa.Array]:
         # The last row takes the sum of what was read ahead, so that the compiler keeps those reads.
-        out, learn = np.full((len(batch) + 1, len(self._types)), np.nan), self.learnable(rows)
-        while done < len(batch):
-            done = _run(self._model, self._blocks.store(self.keys.size), slots, values, times, learn, out, done)
+        out, done = np.full((len(slots) + 1, len(self._types)), np.nan), 0
+        while done < len(slots):
+            done = _run(self._model, blocks.store(keys), slots, x, times, learn, out, done)
         return [nullable(column, kind) for column, kind in zip(out[:-1].T, self._types, strict=True)]
 
 
