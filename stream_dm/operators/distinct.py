@@ -9,6 +9,7 @@ from stream_dm.columns import Array
 from stream_dm.errors import UsageError
 from stream_dm.jit import kernel
 from stream_dm.operators.base import BEGINNING, END, Batch, Operator, Reject
+from stream_dm.operators.splitting import Owned, kept_slots
 from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
@@ -50,6 +51,9 @@ class FirstWithin(Operator):
         self._keys.release(expired)
         if self._keys.sparse:
             self._until = until[self._keys.compact()]
+
+    def keep_keys(self, owned: Owned) -> None:
+        self._until = self._until[kept_slots(self._keys, owned)]
 
     def snapshot(self) -> State:
         until = self._until[: self._keys.size].copy()

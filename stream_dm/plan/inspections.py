@@ -27,7 +27,10 @@ def inspection(question: Question, plan: Plan, end: Node | Stream | None) -> Ins
     def answer(counters: Mapping[Node, Counters]) -> str:
         title = printable(f"{question.verb} {question.name}".strip())
         if question.columns is not None:
-            learned = end.operator.describe() if isinstance(end, Node) and end.kind == "model" else ""
+            learned = ""
+            if isinstance(end, Node) and end.kind == "model":
+                # In a sharded plan, another node runs in its place.
+                learned = next((node for node in counters if node.identity == end.identity), end).operator.describe()
             return f"{title}\n{learned or _listed(question.columns)}"
         steps, sources = physical_steps(plan), [*plan.streams, *plan.nodes]
         if question.verb == "EXPLAIN ANALYZE":

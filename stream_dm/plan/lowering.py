@@ -1,6 +1,6 @@
 """The logical plan to operators. Each node lowers itself; this gives columns their names and fuses scalar work."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -9,12 +9,14 @@ from stream_dm.operators.base import Operator
 from stream_dm.operators.project import Project
 from stream_dm.plan.expressions import Column, Expression, digest
 from stream_dm.plan.logical.base import Logical, Roots, readers, wanted_columns
-from stream_dm.plan.physical import Destination, Node, Plan, Stream
+from stream_dm.plan.physical import Destination, Keying, Node, Plan, Stream
 from stream_dm.plan.siblings import fuse_siblings
 
 # Past these, fusing stops: an expression that uses another twice doubles with every view.
 _MOST_FUSED_PARTS = 200
 _MOST_FUSED_CONDITIONS = 32
+
+MERGES = "it brings its inputs to one time, which depends on the rows of every key"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ def schema_of(names: Mapping[Column, str]) -> pa.Schema:
     return pa.schema((name, column.type) for column, name in names.items())
 
 
+def keyed_by(
+    keys: Sequence[Column],
+    names: Mapping[Column, str],
+    fresh: Callable[[], Operator] | None,
+    by_time: bool = False,
+    time: str | None = None,
+) -> Keying | str:
+    if not keys:
+        return "it has no key"
+    return Keying(tuple(names[key] for key in keys), tuple(sorted(key.lineage for key in keys)), fresh, by_time, time)
+
+
 class Lowering:
     def __init__(self, roots: Roots) -> None:
         self.streams: list[Stream] = []
@@ -88,6 +102,8 @@ class Lowering:
         identity: str | None = None,
         parts: Sequence[str] = (),
         variant: str = "",
+        *,
+        keying: Keying | str,
     ) -> Node:
         if computes := identity:
             # Two nodes that compute the same but were not merged each keep their own state.
@@ -96,7 +112,8 @@ class Lowering:
                 identity = f"{computes}-{digest(identity, node.statement.lower())}"
             self._identities.add(identity)
         inputs = tuple(edge.source for edge in edges)
-        self._nodes.append(Node(operator, inputs, node.statement, kind, identity, tuple(parts), node.describe()))
+        detail = node.describe()
+        self._nodes.append(Node(operator, inputs, node.statement, kind, identity, tuple(parts), detail, keying))
         return self._nodes[-1]
 
     def clock(self, scan: Logical, needs_order: bool) -> int | None:

@@ -69,6 +69,22 @@ class Stream:
     """Only a table has one. Its rows are changes, with the column `_deleted`, and its clock is None."""
 
 
+@dataclass(frozen=True)
+class Keying:
+    """How a node runs as several instances, each for some of its keys."""
+
+    columns: tuple[str, ...]
+    """The key, in its first input."""
+    lineages: tuple[str, ...]
+    """Those of the columns, sorted. Nodes with the same ones can follow each other on one worker."""
+    fresh: Callable[[], Operator] | None
+    """Builds an instance without state. None for a table join, whose every instance holds the whole table."""
+    by_time: bool = False
+    """Whether time brings out its rows, in the order of place and key. Otherwise an input row does."""
+    time: str | None = None
+    """The input column that tells the time, if one does."""
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     operator: Operator
@@ -83,6 +99,14 @@ class Node:
     """The identities of its aggregate calls, which come and go without changing `identity`."""
     detail: str = ""
     """One line on what it does, safe to show."""
+    keying: Keying | str = ""
+    """Or else, for people, why one instance must see all rows. Empty when it takes each row by itself."""
+
+    @property
+    def keys(self) -> tuple[tuple[str, ...], ...]:
+        """For each input, the columns by which its rows are dealt to workers. Empty when they are not."""
+        first = self.keying.columns if isinstance(self.keying, Keying) else ()
+        return first, *[()] * (len(self.inputs) - 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,6 +55,14 @@ class RowsFrames(KeyedFrames):
                 self._rewrite()
         return self._calls.run(program[:length], columns, self._keys.size)
 
+    def _keep_slots(self, kept: Array, size: int) -> None:
+        self._calls.compact(kept)
+        if self._keeps_rows:
+            _abandon(np.delete(self._lists[:size], kept, axis=0), self._next)
+            self._lists = self._lists[kept]
+            self._live = int(self._lists[:, _LENGTH].sum())
+            self._rewrite()
+
     def _rewrite(self) -> None:
         old, lists = self._log, self._lists[: self._keys.size]
         live = self._next[: old.end] != _GONE
@@ -128,6 +136,16 @@ def _write_program(
             lists[slot, _LENGTH] += 1
             kept += 1
     return at, reads, kept
+
+
+@kernel
+def _abandon(lists: Array, following: Array) -> None:
+    for slot in range(len(lists)):
+        number = lists[slot, _OLDEST]
+        for _ in range(lists[slot, _LENGTH]):
+            after = following[number]
+            following[number] = _GONE
+            number = after
 
 
 @inline

@@ -13,6 +13,7 @@ from stream_dm.jit import kernel
 from stream_dm.operators.base import Batch
 from stream_dm.operators.frames.keyed import MOST_READ, KeyedFrames, put
 from stream_dm.operators.frames.peers import SPARE_CELLS, in_row_order, without_each
+from stream_dm.operators.splitting import copy_kept_rows
 from stream_dm.operators.windows.calls import Calls
 from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State
@@ -110,20 +111,17 @@ class RangeFrames(KeyedFrames):
 
     def _release(self, slots: Array, ended: bool) -> None:
         self._keys.release(slots[self._held[slots] == 0])
-        old = self._log
         # Compaction rewrites the slots in the log, which pays only if it is not far longer than the index.
-        if ended or (self._keys.sparse and len(old) < 4 * self._keys.size):
-            renumbered = np.zeros(self._keys.size, np.int32)
-            kept = self._keys.compact()
-            renumbered[kept] = np.arange(len(kept))
-            self._calls.compact(kept)
-            self._held, self._next_peer = self._held[kept], np.zeros(0, np.int32)
-            self._log = RowLog(old.schema)
-            self._entered = max(0, self._entered - old.start)
-            for first in range(old.start, old.end, MOST_READ):
-                rows = old.read(first, min(old.end, first + MOST_READ))
-                slots = renumbered[values(rows.column(1), np.int32)]
-                self._log.append(rows.set_column(1, old.schema.field(1), pa.array(slots)))
+        if ended or (self._keys.sparse and len(self._log) < 4 * self._keys.size):
+            size = self._keys.size
+            self._keep_slots(self._keys.compact(), size)
+
+    def _keep_slots(self, kept: Array, size: int) -> None:
+        self._calls.compact(kept)
+        self._held, self._next_peer = self._held[kept], np.zeros(0, np.int32)
+        old, self._log = self._log, RowLog(self._log.schema)
+        stayed = copy_kept_rows(old, self._log, "slot", kept, size)
+        self._entered = int(stayed[: max(0, self._entered - old.start)].sum())
 
     def snapshot(self) -> State:
         return super().snapshot() | {

@@ -11,6 +11,7 @@ from stream_dm.operators.base import Batch, Operator, Reject
 from stream_dm.operators.frames.by_rows import RowsFrames
 from stream_dm.operators.frames.by_time import RangeFrames
 from stream_dm.operators.frames.keyed import KeyedFrames
+from stream_dm.operators.splitting import Owned
 from stream_dm.operators.windows.calls import Calls
 from stream_dm.state.base import State
 
@@ -55,6 +56,9 @@ class Frame(Operator):
             return Batch.empty(self.schema, batch.times)
         columns = [*batch.rows.columns, *self._calls.outputs(results)]
         return batch.with_rows(pa.RecordBatch.from_arrays(columns, schema=self.schema))
+
+    def keep_keys(self, owned: Owned) -> None:
+        self._frames.keep_keys(owned)
 
     def snapshot(self) -> State:
         return self._frames.snapshot()

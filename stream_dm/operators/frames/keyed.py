@@ -10,6 +10,7 @@ import pyarrow as pa
 from stream_dm.columns import Array
 from stream_dm.jit import inline
 from stream_dm.operators.base import Batch
+from stream_dm.operators.splitting import Owned, kept_slots
 from stream_dm.operators.windows.calls import Calls
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
@@ -37,6 +38,15 @@ class KeyedFrames(ABC):
     @abstractmethod
     def step(self, batch: Batch) -> list[pa.Array]:
         """The results of the distinct calls; anything for a batch without rows."""
+
+    @abstractmethod
+    def _keep_slots(self, kept: Array, size: int) -> None:
+        """Of `size` slots, renumbers `kept[i]` to i and drops the others with their rows."""
+
+    def keep_keys(self, owned: Owned) -> None:
+        if self._key_names:
+            size = self._keys.size
+            self._keep_slots(kept_slots(self._keys, owned), size)
 
     @cached_property
     def _log(self) -> RowLog:

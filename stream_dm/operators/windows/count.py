@@ -28,16 +28,20 @@ class CountWindow(SlicedWindow):
         self._counts: Array = np.zeros(0, np.int64)
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        return self.step_with_parents(inputs, reject)[0]
+
+    def step_with_parents(self, inputs: Sequence[Batch], reject: Reject) -> tuple[Batch, Array]:
+        """The windows, and the row that completed each."""
         (batch,) = inputs
         slots = self._slots(batch)
         self._make_room(len(batch))
         self._counts = grown(self._counts, self._keys.size)
         results = self._run(batch, lambda tape: _advance(self._panes, self._slicing, tape, self._counts, slots))
         if results is None:
-            return self._empty(batch.times)
+            return self._empty(batch.times), np.empty(0, np.int64)
         _, starts, completing, columns = results
         rows = self._rows(self._keys.keys(results.slots), starts, starts + self._slicing.size, columns)
-        return Batch.derived(rows, batch.places[completing], batch.times)
+        return Batch.derived(rows, batch.places[completing], batch.times), completing
 
     def snapshot(self) -> State:
         return super().snapshot() | {"counts": self._counts[: self._keys.size].copy()}

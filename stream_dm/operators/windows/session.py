@@ -28,8 +28,8 @@ from stream_dm.state.base import State, nest, unnest
 # is only remembered has a floor, which is where its last session ended.
 _START, _END, _FLOOR = range(3)
 _NONE = NO_WINDOW
-# The open sessions, the time up to which sessions have closed, and how many keys this step forgot.
-_OPEN, _HORIZON, _FORGOTTEN = range(3)
+# A gap after the newest row, the time up to which sessions have closed, and how many keys this step forgot.
+_LAST_END, _HORIZON, _FORGOTTEN = range(3)
 
 
 class SessionWindow(GroupedWindow):
@@ -49,7 +49,7 @@ class SessionWindow(GroupedWindow):
         # One for each key. That a session has grown is found out when its timer comes up.
         self._timers = Timers.none()
         self._forgotten: Array = np.empty(0, np.int32)
-        self._progress = np.array([0, BEGINNING, 0])
+        self._progress = np.array([BEGINNING, BEGINNING, 0])
 
     def _cells(self) -> int:
         return self._keys.size
@@ -95,12 +95,17 @@ class SessionWindow(GroupedWindow):
         return super().snapshot() | {
             "sessions": self._sessions[: self._keys.size].copy(),
             **nest("timers", self._timers.trimmed()._asdict()),
-            "progress": self._progress.copy(),
+            "times": self._progress.copy(),
         }
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._sessions, self._progress = state["sessions"], state["progress"]
+        self._sessions = state["sessions"]
+        if "times" in state:
+            self._progress = state["times"]
+        else:
+            # Earlier releases saved no last end.
+            self._progress = np.array([self._sessions[:, _END].max(initial=BEGINNING), state["progress"][_HORIZON], 0])
         self._timers = Timers(**unnest("timers", state))
         self._calls.note_added(state, self._sessions[:, _START])
 
@@ -124,6 +129,7 @@ def _advance(
         horizon = progress[_HORIZON] = max(progress[_HORIZON], horizons[row], time)
         if (earliest(timers) <= horizon and not _expire(state, tape, gap, horizon)) or not fits(tape, 1):
             return False
+        progress[_LAST_END] = max(progress[_LAST_END], time + gap)
         start, floor = sessions[slot, _START], sessions[slot, _FLOOR]
         if time < floor or time + gap <= (horizon if start == _NONE else start):
             late[row] = True
@@ -132,22 +138,21 @@ def _advance(
             if floor == _NONE:
                 push(timers, time + gap, slot)
             sessions[slot, _FLOOR] = max(floor, horizon - gap)
-            progress[_OPEN] += 1
         sessions[slot, _START] = time if start == _NONE else min(start, time)
         sessions[slot, _END] = max(sessions[slot, _END], time + gap)
         write(tape, MAIN, ADD, slot, row)
     tape.used[CURSOR] = len(slots)
     clock, now = limits
-    progress[_HORIZON] = max(progress[_HORIZON], clock)
-    return _expire(state, tape, gap, max(now, progress[_HORIZON]))
+    # A silence moves the horizon no further than the last session's end, so a backlog still finds room.
+    progress[_HORIZON] = max(progress[_HORIZON], clock, min(now, progress[_LAST_END]))
+    return _expire(state, tape, gap, progress[_HORIZON])
 
 
 @kernel
 def _expire(state: tuple[Array, Timers, Array, Array], tape: Tape, gap: int, until: int) -> bool:
     """Emits the sessions that end by `until`, and forgets keys. False when the tape is full."""
     sessions, timers, forgotten, progress = state
-    # A silence moves the horizon no further than the last open session, so a backlog still finds room.
-    while earliest(timers) <= (until if progress[_OPEN] else progress[_HORIZON]):
+    while earliest(timers) <= until:
         if not fits(tape, 2):
             return False
         time = earliest(timers)
@@ -159,11 +164,8 @@ def _expire(state: tuple[Array, Timers, Array, Array], tape: Tape, gap: int, unt
             write(tape, MAIN, CLEAR, slot, -1)
             note(tape, slot, sessions[slot, _START], time)
             sessions[slot, _START], sessions[slot, _END], sessions[slot, _FLOOR] = _NONE, _NONE, time
-            progress[_HORIZON] = max(progress[_HORIZON], time)
-            progress[_OPEN] -= 1
             push(timers, time + gap, slot)
         else:
-            progress[_HORIZON] = max(progress[_HORIZON], time)
             sessions[slot, _FLOOR] = _NONE
             forgotten[progress[_FORGOTTEN]] = slot
             progress[_FORGOTTEN] += 1

@@ -10,6 +10,7 @@ from stream_dm.columns import Array
 from stream_dm.errors import UsageError
 from stream_dm.jit import kernel
 from stream_dm.operators.base import BEGINNING, END, Batch, Reject, Times
+from stream_dm.operators.splitting import Owned, kept_slots
 from stream_dm.operators.windows.grouped import GroupedWindow
 from stream_dm.operators.windows.tape import CURSOR, MAIN, Tape, fits, note, write
 from stream_dm.operators.windows.timing import after_closing, closing_time
@@ -63,6 +64,16 @@ class RunningTotals(GroupedWindow):
         if results is None:
             return self._empty(times)
         return Batch.derived(self._in_order(results), results.ends - 1, times)
+
+    def keep_keys(self, owned: Owned) -> None:
+        changed = self._changed[: self._progress[_CHANGED]]
+        # One changed group stays in any case, so that results fall due when they would have.
+        kept = kept_slots(self._keys, owned, also=changed[:1])
+        self._calls.compact(kept)
+        self._calls.keep_slots(kept)
+        self._is_changed = self._is_changed[kept]
+        self._changed = np.flatnonzero(self._is_changed).astype(np.int32)
+        self._progress[_CHANGED] = len(self._changed)
 
     def snapshot(self) -> State:
         changed = self._changed[: self._progress[_CHANGED]]

@@ -9,7 +9,7 @@ from stream_dm.options import format_duration
 from stream_dm.plan.expressions import Column
 from stream_dm.plan.logical.base import Logical, names_of
 from stream_dm.plan.logical.calls import Call, lower_calls
-from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.plan.lowering import Edge, Lowering, keyed_by, unique_names
 from stream_dm.sql.errors import blame
 
 
@@ -66,10 +66,13 @@ class Frame(Logical):
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         edge, extent = lowering.settled(self, edges[0]), self.extent
         names = {**edge.names, **unique_names(self.calls, edge.schema.names)}
-        calls = lower_calls(self.calls, names, extent.sliding)
         keys = tuple(names[key] for key in self.keys)
-        with blame(self.offset):
-            operator = frames.Frame(
-                edge.schema, keys, calls, extent.unit, extent.start, extent.end, extent.exclude_current
-            )
-        return Edge(lowering.add(self, operator, [edge], "frame", self.identity, [c.identity for c in calls]), names)
+
+        def fresh() -> frames.Frame:
+            calls = lower_calls(self.calls, names, extent.sliding)
+            bounds = extent.start, extent.end, extent.exclude_current
+            with blame(self.offset):
+                return frames.Frame(edge.schema, keys, calls, extent.unit, *bounds)
+
+        parts, keying = [call.identity for call in self.calls.values()], keyed_by(self.keys, names, fresh)
+        return Edge(lowering.add(self, fresh(), [edge], "frame", self.identity, parts, keying=keying), names)

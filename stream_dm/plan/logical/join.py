@@ -13,7 +13,7 @@ from stream_dm.operators.project import Project
 from stream_dm.options import format_duration
 from stream_dm.plan.expressions import Column, Expression, Time, digest
 from stream_dm.plan.logical.base import Holding, Logical, in_lineage_order
-from stream_dm.plan.lowering import Edge, Lowering, schema_of, unique_names
+from stream_dm.plan.lowering import MERGES, Edge, Lowering, keyed_by, schema_of, unique_names
 
 DELETED = "_deleted"
 
@@ -142,7 +142,8 @@ class TableJoin(Join):
             _lineages(names),
         )
         identity = digest(self.identity, [column.lineage for column in held])
-        node = lowering.add(self, operator, [left, table], "join", identity, variant=self.stream)
+        keying = keyed_by(self.left_keys, left.names, None)
+        node = lowering.add(self, operator, [left, table], "join", identity, variant=self.stream, keying=keying)
         return Edge(node, {**left.names, **{column: names[column] for column in held if column in self.joined}})
 
 
@@ -172,7 +173,7 @@ class StreamJoin(Holding, Join):
         left, right = self._names()
         inputs = [lowering.named(self, edge, names) for edge, names in zip(edges, (left, right), strict=True)]
         identity = digest(self.identity, [column.lineage for column in (*left, *right)])
-        node = lowering.add(self, self._operator(left, right), inputs, "join", identity)
+        node = lowering.add(self, self._operator(left, right), inputs, "join", identity, keying=MERGES)
         return Edge(node, {column: name for column, name in {**left, **right}.items() if column in self.columns})
 
     def _names(self) -> tuple[Names, Names]:

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import pyarrow as pa
 
 from stream_dm.models.base import Algorithm, Feature, LabelFeed, ModelInput
+from stream_dm.models.classify.operator import ClassifierModel
+from stream_dm.models.patterns.operator import PatternOperator
 from stream_dm.operators.base import Operator
 from stream_dm.options import Options, format_duration
 from stream_dm.plan.expressions import Column, Time, digest
 from stream_dm.plan.logical.base import Logical, names_of
-from stream_dm.plan.lowering import Edge, Lowering, numbered
+from stream_dm.plan.lowering import MERGES, Edge, Lowering, keyed_by, numbered
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,16 @@ class Model(Logical):
         )
         return self.algorithm.build(self.parameters, source)
 
+    def _coupling(self, operator: Operator) -> str:
+        """What the models of different keys have in common, if anything."""
+        if isinstance(operator, PatternOperator):
+            if not operator.slides_by_time:
+                return "with a slide of rows, the time of its last report depends on every key"
+            return "with LEARN WHERE, when it reports depends on every key" * bool(self.learn_where)
+        numbers_labels = isinstance(operator, ClassifierModel) and not operator.labels.boolean
+        by_river = self.algorithm.name == "river"
+        return "river sees each label as a number that all keys share" * (numbers_labels and by_river)
+
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         added = {column: column.name for column in self.added}
         edge = lowering.settled(self, edges[0], added.values())
@@ -115,6 +128,11 @@ class Model(Logical):
         if self.feed:
             inputs.append(lowering.named(self, edges[1], numbered(self.feed.reads)))
             feed = self.feed.named(edge.names, inputs[1].schema, inputs[1].names)
-        node = lowering.add(self, self.operator(edge.schema, edge.names, feed), inputs, "model", self.identity)
+        fresh = partial(self.operator, edge.schema, edge.names, feed)
+        operator, time = fresh(), self.time.named(edge.names).name if self.time else None
+        keying = keyed_by(self.keys, edge.names, fresh, self.algorithm.makes_rows, time)
+        if self.keys:
+            keying = MERGES if feed else self._coupling(operator) or keying
+        node = lowering.add(self, operator, inputs, "model", self.identity, keying=keying)
         carried = edge.names if self.carries_input else {key: edge.names[key] for key in self.keys}
         return Edge(node, {**carried, **added})

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 from stream_dm.operators import ranking
@@ -10,7 +11,7 @@ from stream_dm.operators.distinct import FirstWithin
 from stream_dm.options import format_duration
 from stream_dm.plan.expressions import Column, digest
 from stream_dm.plan.logical.base import Holding, Logical, in_lineage_order, names_of
-from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.plan.lowering import Edge, Lowering, keyed_by, unique_names
 
 RankFunction: TypeAlias = Literal["row_number", "rank", "dense_rank"]
 
@@ -57,7 +58,7 @@ class Rank(Logical):
         names = {**edge.names, **unique_names([self.output], edge.schema.names)}
         keys, order = [names[key] for key in self.keys], _named(self.order, names)
         operator = ranking.TopN(edge.schema, keys, order, self.function, names[self.output], self.limit)
-        return Edge(lowering.add(self, operator, [edge], "rank"), names)
+        return Edge(lowering.add(self, operator, [edge], "rank", keying="it orders all rows of one time"), names)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -86,7 +87,9 @@ class Sort(Holding):
         edge = lowering.named(self, edges[0], names)
         operator = ranking.SortAtEnd(edge.schema, _named(self.order, names), self.limit, self.offset)
         identity = digest(self.identity, [column.lineage for column in names if self.order])
-        return Edge(lowering.add(self, operator, [edge], "sort", identity), names)
+        return Edge(
+            lowering.add(self, operator, [edge], "sort", identity, keying="it goes by the order of all rows"), names
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -111,8 +114,9 @@ class FirstRows(Logical):
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         edge = lowering.settled(self, edges[0])
         within = END if self.within is None else self.within
-        operator = FirstWithin(edge.schema, [edge.names[key] for key in self.keys], within)
-        return Edge(lowering.add(self, operator, [edge], "distinct", self.identity), edge.names)
+        fresh = partial(FirstWithin, edge.schema, [edge.names[key] for key in self.keys], within)
+        keying = keyed_by(self.keys, edge.names, fresh)
+        return Edge(lowering.add(self, fresh(), [edge], "distinct", self.identity, keying=keying), edge.names)
 
 
 def _named(order: Iterable[OrderKey], names: Mapping[Column, str]) -> list[ranking.SortKey]:

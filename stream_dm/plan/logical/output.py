@@ -63,5 +63,7 @@ class Watch(Logical):
 
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         edge = lowering.exactly(self, edges[0], self.fields)
-        node = lowering.add(self, self.operator, [edge], self.kind, self.identity)
+        node = lowering.add(
+            self, self.operator, [edge], self.kind, self.identity, keying="the driver keeps alerts and metrics"
+        )
         return Edge(node, {column: column.name for column in self.outputs})

@@ -9,7 +9,7 @@ from stream_dm.operators.merging import Delay, UnionAll
 from stream_dm.operators.sets import SetOperation
 from stream_dm.plan.expressions import Column, digest
 from stream_dm.plan.logical.base import Logical, names_of
-from stream_dm.plan.lowering import Edge, Lowering, numbered, schema_of, unique_names
+from stream_dm.plan.lowering import MERGES, Edge, Lowering, numbered, schema_of, unique_names
 
 SetKind: TypeAlias = Literal["union", "intersect", "except"]
 
@@ -64,10 +64,10 @@ class Combine(Logical):
         schema = schema_of(names)
         for side, delay in enumerate(self.delays):
             if delay:
-                inputs[side] = Edge(lowering.add(self, Delay(schema, delay), [inputs[side]], "delay"), names)
+                inputs[side] = Edge(lowering.add(self, Delay(schema, delay), [inputs[side]], "delay", keying=""), names)
         operator: Operator = (
             SetOperation(schema, self.kind, self.all) if self.compares_rows else UnionAll(schema, len(inputs))
         )
         identity = digest(self.identity, [column.lineage for column in names])
-        combined = Edge(lowering.add(self, operator, inputs, self.kind, identity), names)
+        combined = Edge(lowering.add(self, operator, inputs, self.kind, identity, keying=MERGES), names)
         return lowering.named(self, combined, unique_names(names))

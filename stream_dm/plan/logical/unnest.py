@@ -37,4 +37,4 @@ class Unnest(Logical):
         carried = {column: name for column, name in edge.names.items() if column in lowering.wanted[self]}
         item = unique_names([self.item], edge.schema.names)
         operator = unnest.Unnest(edge.schema, list(carried.values()), edge.names[self.items], item[self.item])
-        return Edge(lowering.add(self, operator, [edge], "unnest"), {**carried, **item})
+        return Edge(lowering.add(self, operator, [edge], "unnest", keying=""), {**carried, **item})

@@ -13,7 +13,7 @@ from stream_dm.options import format_duration
 from stream_dm.plan.expressions import ARRIVAL, Column, Time, digest
 from stream_dm.plan.logical.base import Holding, Logical, in_lineage_order, names_of
 from stream_dm.plan.logical.calls import Call, lower_calls
-from stream_dm.plan.lowering import Edge, Lowering, unique_names
+from stream_dm.plan.lowering import Edge, Lowering, keyed_by, unique_names
 from stream_dm.sql.errors import blame
 
 BOUNDS = ("window_start", "window_end")
@@ -104,11 +104,17 @@ class Window(Logical):
     def lower(self, lowering: Lowering, edges: Sequence[Edge]) -> Edge:
         edge = lowering.settled(self, edges[0], BOUNDS)
         outputs = unique_names(self.calls, [*BOUNDS, *edge.schema.names])
-        calls = lower_calls(self.calls, {**edge.names, **outputs}, sliding=False)
-        keys = {key: edge.names[key] for key in self.keys}
-        with blame(self.offset):
-            operator = self.shape.operator(edge.schema, edge.names, tuple(keys.values()), calls)
-        node = lowering.add(self, operator, [edge], "window", self.identity, [call.identity for call in calls])
+        keys, shape = {key: edge.names[key] for key in self.keys}, self.shape
+
+        def fresh() -> Operator:
+            calls = lower_calls(self.calls, {**edge.names, **outputs}, sliding=False)
+            with blame(self.offset):
+                return shape.operator(edge.schema, edge.names, tuple(keys.values()), calls)
+
+        time = shape.time.named(edge.names).name if shape.kind in ("time", "session") else None
+        keying = keyed_by(self.keys, keys, fresh, shape.kind != "rows", time)
+        parts = [call.identity for call in self.calls.values()]
+        node = lowering.add(self, fresh(), [edge], "window", self.identity, parts, keying=keying)
         return Edge(node, {**keys, **{column: name for name, column in self.bounds.items()}, **outputs})
 
 
@@ -142,5 +148,6 @@ class RowWindows(Holding):
         edge = lowering.named(self, edges[0], names)
         with blame(self.offset):
             operator = windows.RowWindows(edge.schema, shape.time.named(names), shape.size, shape.slide, shape.timezone)
-        node = lowering.add(self, operator, [edge], "window", digest(self.identity, [c.lineage for c in held]))
+        identity = digest(self.identity, [column.lineage for column in held])
+        node = lowering.add(self, operator, [edge], "window", identity, keying="it has no key")
         return Edge(node, {**names, **{column: name for name, column in self.bounds.items()}})

@@ -1,0 +1,1 @@
+"""Running a plan spread over key ranges. Nothing here does input or output."""
