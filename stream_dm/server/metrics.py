@@ -14,7 +14,9 @@ from prometheus_client.registry import Collector
 from stream_dm.operators.alert.recency import FLUSH
 from stream_dm.operators.metric.operator import ENGINE_PREFIX, Metric
 from stream_dm.options import SECOND
+from stream_dm.runtime.clock import Clock
 from stream_dm.runtime.monitor import STEP_BUCKETS, Monitor
+from stream_dm.server.console.clocks import Cause, is_ordered, wait_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -35,6 +37,7 @@ _OPERATOR_SERIES = (
 )
 _SINK_SERIES = (
     ("rows_out_total", "rows", "Rows delivered."),
+    ("sink_backlog_rows", "backlog", "Rows that a sink has taken and not yet delivered."),
     ("sink_reachable", "reachable", "1 while the sink answers."),
 )
 _RUN_SERIES = (
@@ -46,18 +49,20 @@ _OPERATOR_LABELS = ("statement", "operator")
 _Values = Iterable[tuple[Sequence[str], float]]
 
 
-def scrape(monitor: Monitor) -> bytes:
+def scrape(monitor: Monitor, clocks: Sequence[Clock] = ()) -> bytes:
     metrics = [node.operator for node in monitor.plan.nodes if isinstance(node.operator, Metric)]
-    return b"".join([generate_latest(_EngineSeries(monitor)), *(metric.scrape() for metric in metrics)])
+    return b"".join([generate_latest(_EngineSeries(monitor, clocks)), *(metric.scrape() for metric in metrics)])
 
 
 class _EngineSeries(Collector):
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, clocks: Sequence[Clock]) -> None:
         self._monitor = monitor
+        self._clocks = clocks
 
     def collect(self) -> Iterator[Family]:
         monitor = self._monitor
         yield from self._streams()
+        yield _family("clock_waiting", "1 for what a clock waits on, and why.", ["stream", "cause"], self._waits())
         yield from self._operators()
         yield from _of_counters(_SINK_SERIES, ["sink"], {(name,): c for name, c in monitor.sinks.items()})
         yield from _of_counters(_RUN_SERIES, [], {(): monitor})
@@ -75,6 +80,12 @@ class _EngineSeries(Collector):
         yield _family("clock_seconds", "The event time reached, since the epoch.", ["stream"], clocks)
         lags = [((name, str(part)), lag) for name, c in streams for part, lag in dict(c.lag).items()]
         yield _family("lag_messages", "Messages not yet read.", ["stream", "partition"], lags)
+
+    def _waits(self) -> _Values:
+        for clock in filter(is_ordered, self._clocks):
+            (holder,) = wait_of(clock).partitions
+            for name in (inlet.stream.name for inlet in clock.inlets):
+                yield from (((name, cause), (name, cause) == (holder.stream, holder.cause)) for cause in Cause)
 
     def _operators(self) -> Iterator[Family]:
         repeats: Counter[tuple[str, str]] = Counter()
