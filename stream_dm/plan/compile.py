@@ -1,10 +1,13 @@
 """SQL to a plan: parse, bind, optimize, lower."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from stream_dm.errors import UsageError
+from stream_dm.plan.bind.host import Host
 from stream_dm.plan.bind.script import Script
+from stream_dm.plan.expressions import Column
 from stream_dm.plan.inspections import inspection
 from stream_dm.plan.logical.base import Roots
 from stream_dm.plan.lowering import Lowering
@@ -14,6 +17,7 @@ from stream_dm.plan.rules import RULES
 from stream_dm.sql.errors import SqlError
 from stream_dm.sql.parser import parse_statements
 from stream_dm.sql.secrets import Environment
+from stream_dm.sql.statements import CreateModel, CreateStream
 
 NO_OVERRIDES = Overrides()
 
@@ -59,16 +63,49 @@ def compile_both(
     may_be_idle: bool = False,
 ) -> tuple[Roots, Plan]:
     """The logical plan and the physical one. Nothing is opened or connected to."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    environment = Environment()
-    try:
-        script = Script(overrides, environment, until_end, all_outputs)
+    with _reading(text, file_name) as (text, environment):
+        script = Script(overrides, environment, until_end, all_outputs, None)
         roots, plan, results = _lowered(script.bind(parse_statements(text), may_be_idle), optimize)
         inspections = []
         for question in script.questions:
             about, ends = _lowered(question.query, optimize)[1:] if question.query else (plan, results)
             inspections.append(inspection(question, about, ends.get(question.name)))
         return roots, replace(plan, secrets=frozenset(environment.secrets), inspections=tuple(inspections))
+
+
+@dataclass(frozen=True)
+class Hosted:
+    plan: Plan
+    inputs: Sequence[CreateStream]
+    columns: Mapping[str, Mapping[str, Column]]
+    """Those of each statement, by its name."""
+    models: Mapping[str, Node]
+
+
+def compile_hosted(text: str, file_name: str, overrides: Overrides, host: Host) -> Hosted:
+    """The plan for a Python program. Its input ends, and an input may have no URL."""
+    with _reading(text, file_name) as (text, environment):
+        script = Script(overrides, environment, until_end=True, all_outputs=False, host=host)
+        statements = parse_statements(text, needs_urls=False)
+        _, plan, ends = _lowered(script.bind(statements, may_be_idle=False), optimize=True)
+        inputs = [statement for statement in statements if isinstance(statement, CreateStream)]
+        names = [statement.name.name for statement in statements if isinstance(statement, CreateModel)]
+        return Hosted(plan, inputs, script.columns, {name: _model_behind(ends[name]) for name in names})
+
+
+def _model_behind(end: Node | Stream) -> Node:
+    """If a model's rows are an output, projections may come after it."""
+    assert isinstance(end, Node)
+    return end if end.kind == "model" else _model_behind(end.inputs[0])
+
+
+@contextmanager
+def _reading(text: str, file_name: str) -> Iterator[tuple[str, Environment]]:
+    """Gives the text as it is parsed, and shows a mistake at its place in it."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    environment = Environment()
+    try:
+        yield text, environment
     except SqlError as error:
         masked = SqlError(environment.mask(str(error)), error.offset)
         raise InvalidSql(masked.shown(text, file_name)) from None

@@ -45,22 +45,30 @@ _NOT_IN_A_FILE = {
 }
 
 
-def parse_statements(text: str) -> list[Statement]:
-    parser = _StatementParser(dialect=DIALECT)
-    statements = []
-    for tokens in statement_tokens(text):
-        try:
-            statements.append(parser.statement(tokens, text))
-        except SqlError as error:
-            raise foreign_syntax(tokens) or error from None
-    return statements
+def parse_statements(text: str, needs_urls: bool = True) -> list[Statement]:
+    """Without `needs_urls`, an input may leave out FROM, and then has an empty URL."""
+    parser = StatementParser()
+    parser.needs_urls = needs_urls
+    return [parser.statement(tokens, text) for tokens in statement_tokens(text)]
 
 
-class _StatementParser(PieceParser):
+class StatementParser(PieceParser):
+    """It numbers the statements that have no name, so one serves one text."""
+
+    needs_urls = True
     _selects = 0
     _inspections = 0
 
+    def __init__(self) -> None:
+        super().__init__(dialect=DIALECT)
+
     def statement(self, tokens: list[Token], text: str) -> Statement:
+        try:
+            return self._whole_statement(tokens, text)
+        except SqlError as error:
+            raise foreign_syntax(tokens) or error from None
+
+    def _whole_statement(self, tokens: list[Token], text: str) -> Statement:
         for first, second in pairwise(tokens):
             if refusal := _REFUSED.get((first.token_type, second.text.upper())):
                 raise SqlError(refusal, first.start)
@@ -158,8 +166,11 @@ class _StatementParser(PieceParser):
         if len(watermarks) > 1:
             raise SqlError("A stream has one WATERMARK at most.", watermarks[1].column)
         columns = tuple(item for item in items if not isinstance(item, Watermark))
-        self._keyword("FROM", "FROM 'url'")
-        return CreateStream(name, columns, next(iter(watermarks), None), self._url(), self._options(), *keys)
+        url: exp.Expr = exp.Literal.string("")
+        if self.needs_urls or self._curr.token_type == TokenType.FROM:
+            self._keyword("FROM", "FROM 'url'")
+            url = self._url()
+        return CreateStream(name, columns, next(iter(watermarks), None), url, self._options(), *keys)
 
     def _column(self, keys: list[tuple[exp.Identifier, ...]]) -> StoredColumn | ComputedColumn | Watermark | None:
         """A PRIMARY KEY, alone or after a column, goes into `keys`."""

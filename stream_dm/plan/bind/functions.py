@@ -1,6 +1,7 @@
 """Which functions and constructs a scalar expression may use."""
 
 import re
+from collections.abc import Collection
 from functools import cache
 
 from sqlglot import exp
@@ -29,6 +30,7 @@ _MACROS = {
 }
 # DuckDB's grammar has these, and its catalog does not.
 _GRAMMAR = ("coalesce", "ifnull", "try", "date")
+_FORMS = ("unnest", "columns", "descriptor", "tumble", "hop", "session", "tumble_rows", "hop_rows")
 # Its catalog calls these consistent, but they read the clock, settings or the catalog.
 _UNREPEATABLE = re.compile(
     r"(__internal_|pg_|has_|inet_|current_|json_serialize_).*"
@@ -59,7 +61,13 @@ def is_aggregate(node: exp.Expr) -> bool:
     return function_name(node) in AGGREGATES
 
 
-def check_construct(node: exp.Expr) -> None:
+def is_built_in(name: str) -> bool:
+    """Whether a call to this lower-case name already means something."""
+    ours = (*AGGREGATES, *FRAME_FUNCTIONS, *_MACROS, *_GRAMMAR, *_FORMS)
+    return name in ours or name in _catalog() or name.upper() in DIALECT.parser_class.FUNCTION_PARSERS
+
+
+def check_construct(node: exp.Expr, python_functions: Collection[str]) -> None:
     if isinstance(node, exp.Query | exp.Exists | exp.Values):
         raise SqlError("A subquery can stand only in FROM.", node)
     if isinstance(node, exp.Any | exp.All):
@@ -72,8 +80,8 @@ def check_construct(node: exp.Expr) -> None:
         raise SqlError("* cannot stand here.", node)
     if isinstance(node, _UNREPEATABLE_NODES):
         raise _unrepeatable(node.sql_name().lower(), node)
-    if isinstance(node, exp.Anonymous):
-        _check_function(node)
+    if isinstance(node, exp.Anonymous) and function_name(node) not in python_functions:
+        _check_function(node, python_functions)
 
 
 def expand_macro(node: exp.Expr) -> exp.Expr | None:
@@ -97,7 +105,7 @@ def is_constant(node: exp.Expr) -> bool:
     return not node.find(Reference)
 
 
-def _check_function(call: exp.Anonymous) -> None:
+def _check_function(call: exp.Anonymous, python_functions: Collection[str]) -> None:
     name = function_name(call)
     if is_aggregate(call) or name in (*FRAME_FUNCTIONS, *_MACROS, *_GRAMMAR, "unnest"):
         return
@@ -119,6 +127,7 @@ def _check_function(call: exp.Anonymous) -> None:
         raise SqlError(f"The aggregate {name}() is not supported. There are: {', '.join(sorted(AGGREGATES))}.", call)
     if kind is None:
         known = [
+            *python_functions,
             *AGGREGATES,
             *FRAME_FUNCTIONS,
             *_MACROS,

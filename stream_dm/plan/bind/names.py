@@ -58,7 +58,7 @@ class Names:
         calls = []
         while stack:
             node = stack.pop()
-            check_construct(node)
+            check_construct(node, self._scalars.functions)
             if isinstance(node, exp.Column) and not node.is_star:
                 node.replace(self._meaning(node, node.parts, aliases_first))
             elif path := _disguised_column(node):

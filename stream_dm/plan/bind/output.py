@@ -8,6 +8,7 @@ from stream_dm.connector import scheme_of
 from stream_dm.operators.alert import Alert, AlertOptions
 from stream_dm.operators.base import Operator
 from stream_dm.operators.metric import Metric, MetricOptions
+from stream_dm.plan.bind.host import Host
 from stream_dm.plan.bind.names import Names
 from stream_dm.plan.bind.relation import Context, Relation
 from stream_dm.plan.bind.settings import Given, endpoint
@@ -19,7 +20,9 @@ from stream_dm.sql.errors import SqlError
 from stream_dm.sql.statements import CreateOutput
 
 
-def bind_output(context: Context, statement: CreateOutput, relation: Relation, overrides: Overrides) -> Logical:
+def bind_output(
+    context: Context, statement: CreateOutput, relation: Relation, overrides: Overrides, host: Host | None
+) -> Logical:
     scalars, name = context.scalars, statement.name.name
     node, fields = relation.node, relation.columns
     names = Names(scalars, relation.visible)
@@ -31,7 +34,10 @@ def bind_output(context: Context, statement: CreateOutput, relation: Relation, o
         with given.blame(statement.name):
             return _watch(statement, relation, keys, Metric(_schema(fields), name, keys, options, relation.slide))
 
-    place = endpoint(scalars.environment, statement.url, overrides.sinks.get(name.lower()), reading=False)
+    if host:
+        place = host.output(statement)
+    else:
+        place = endpoint(scalars.environment, statement.url, overrides.sinks.get(name.lower()), reading=False)
     if not place.connector.sink:
         raise SqlError(f"{scheme_of(place.url)}:// can be read, but not written to.", place.at)
     given = Given(scalars, statement.name, statement.options, changed, place.stale)

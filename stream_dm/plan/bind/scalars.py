@@ -48,8 +48,10 @@ _OPERATIONS = (exp.Binary, exp.Unary, exp.Anonymous, exp.Case, exp.If, exp.In, e
 class Scalars:
     """The expressions of one SQL file."""
 
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, functions: Mapping[str, str]) -> None:
         self.environment = environment
+        self.functions = functions
+        """As in Host."""
         self._columns: dict[str, Column] = {}
         self._types: dict[str, pa.DataType] = {}
         self._expanded = 0
@@ -108,7 +110,7 @@ class Scalars:
         if column := tree.find(exp.Column, Reference):
             raise SqlError("Expected a constant here. Text goes in single quotes.", column)
         for node in tree.walk():
-            check_construct(node)
+            check_construct(node, self.functions)
         try:
             return _plain(value_of(self.expression(tree).parts).as_py(), tree)
         except (ProbeFailure, OverflowError, ValueError) as failure:
@@ -178,9 +180,11 @@ class Scalars:
 
     def _parts(self, tree: exp.Expr, constants: Mapping[str, Constant] = {}) -> tuple[str | Column, ...]:
         tree = tree.copy()
-        for node in tree.find_all(exp.Literal, exp.DataType):
+        for node in tree.find_all(exp.Literal, exp.DataType, exp.Anonymous):
             if node.is_string:
                 node.set("this", self.constant(node))
+            elif function_name(node) in self.functions:
+                node.set("this", self.functions[function_name(node)])
             elif isinstance(node, exp.DataType) and node.this.name.startswith(("TIMESTAMP", "DATETIME")):
                 node.set("this", exp.DType.TIMESTAMPTZ)
                 node.set("expressions", None)
@@ -220,6 +224,8 @@ class Scalars:
                     type_of(self._parts(part))
             except ProbeFailure as failure:
                 culprit, message = part, str(failure)
+        for name, registered in self.functions.items():
+            message = message.replace(registered, name)
         return SqlError(message, culprit)
 
     def _check_typed_text(self, tree: exp.Expr) -> None:

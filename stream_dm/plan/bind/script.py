@@ -8,6 +8,7 @@ from stream_dm.connector import scheme_of
 from stream_dm.errors import did_you_mean
 from stream_dm.operators.metric import Metric
 from stream_dm.operators.metric.operator import check_names_differ
+from stream_dm.plan.bind.host import Host
 from stream_dm.plan.bind.model import bind_model
 from stream_dm.plan.bind.output import bind_output
 from stream_dm.plan.bind.query import bind_statement
@@ -28,11 +29,14 @@ from stream_dm.sql.statements import CreateModel, CreateOutput, CreateStream, Cr
 class Script:
     """The statements bound so far: what must run, and what is asked about it."""
 
-    def __init__(self, overrides: Overrides, environment: Environment, until_end: bool, all_outputs: bool) -> None:
+    def __init__(
+        self, overrides: Overrides, environment: Environment, until_end: bool, all_outputs: bool, host: Host | None
+    ) -> None:
         self.roots: list[Logical] = []
         self.questions: list[Question] = []
         self._overrides, self._until_end, self._all_outputs = overrides, until_end, all_outputs
-        self._scalars = Scalars(environment)
+        self._host = host
+        self._scalars = Scalars(environment, host.functions if host else {})
         self._relations: dict[str, tuple[str, Relation]] = {}
         # The name as declared and the columns of each output and model, by lower-case name.
         self._running: dict[str, tuple[str, Mapping[str, Column]]] = {}
@@ -45,6 +49,8 @@ class Script:
                 self._add(Context(self._scalars, statement.name.name, self._relations, unreadable), statement)
             except RecursionError:
                 raise SqlError("An expression here nests too deeply. Split it over views.", statement.name) from None
+        if self._host:
+            self._add_asked_for(self._host)
         if not self.roots and not self.questions and not may_be_idle:
             streams = (name for name, relation in reversed(self._relations.values()) if not relation.table)
             raise SqlError(
@@ -52,7 +58,28 @@ class Script:
                 f"SELECT * FROM {next(streams, 'my_stream')};",
                 statements[-1].name if statements else 0,
             )
-        return (*self.roots, *self._unread_ingest_streams(statements))
+        return (*self.roots, *(() if self._host else self._unread_ingest_streams(statements)))
+
+    @property
+    def columns(self) -> dict[str, Mapping[str, Column]]:
+        """Those of each statement, by its name as declared."""
+        return {name: relation.columns for name, relation in self._relations.values()} | dict(self._running.values())
+
+    def _add_asked_for(self, host: Host) -> None:
+        for asked in dict.fromkeys(name.lower() for name in host.outputs):
+            if asked in self._relations:
+                name, relation = self._relations[asked]
+                if relation.table:
+                    raise SqlError(f"outputs names {name}, and a table gives rows only through a join.", None)
+                self._hand_over(host, name, relation)
+            elif asked not in self._running:
+                hint = did_you_mean(asked, self.columns)
+                raise SqlError(f"outputs names {asked}, and there is no such statement.{hint}", None)
+
+    def _hand_over(self, host: Host, name: str, relation: Relation) -> None:
+        self.roots.append(
+            Write(inputs=(relation.node,), statement=name, fields=relation.columns, url="Python", sink=host.sink())
+        )
 
     def _unread_ingest_streams(self, statements: Sequence[Statement]) -> Iterator[Write]:
         """They run all the same, so that rows can be posted and watched before any query reads them."""
@@ -69,7 +96,8 @@ class Script:
         name = statement.name.name
         match statement:
             case CreateStream():
-                self._relations[name.lower()] = name, bind_stream(context, statement, self._overrides, self._until_end)
+                relation = bind_stream(context, statement, self._overrides, self._until_end, self._host)
+                self._relations[name.lower()] = name, relation
             case CreateView():
                 self._relations[name.lower()] = name, bind_statement(context, statement.query)
             case CreateModel():
@@ -80,11 +108,13 @@ class Script:
             case CreateOutput():
                 relation = bind_statement(context, statement.query).as_stream(statement.query)
                 self._running[name.lower()] = name, relation.columns
-                self.roots.append(bind_output(context, statement, relation, self._overrides))
+                self.roots.append(bind_output(context, statement, relation, self._overrides, self._host))
                 if statement.kind == "metric":
                     operators = (root.operator for root in self.roots if isinstance(root, Watch))
                     with blame(statement.name):
                         check_names_differ(operator for operator in operators if isinstance(operator, Metric))
+                    if self._host:
+                        self._hand_over(self._host, name, relation)
             case Inspect():
                 self.questions.append(self._question(context, statement))
 

@@ -8,6 +8,7 @@ from sqlglot import exp
 from stream_dm.columns import TIMESTAMP
 from stream_dm.connector import scheme_of
 from stream_dm.formats.decoder import Decoder, FormatOptions
+from stream_dm.plan.bind.host import Host
 from stream_dm.plan.bind.names import Names
 from stream_dm.plan.bind.relation import Context, Field, Relation, Table
 from stream_dm.plan.bind.settings import Given, endpoint
@@ -19,7 +20,9 @@ from stream_dm.sql.errors import SqlError, blame
 from stream_dm.sql.statements import ComputedColumn, CreateStream, StoredColumn
 
 
-def bind_stream(context: Context, statement: CreateStream, overrides: Overrides, until_end: bool) -> Relation:
+def bind_stream(
+    context: Context, statement: CreateStream, overrides: Overrides, until_end: bool, host: Host | None
+) -> Relation:
     scalars, name = context.scalars, statement.name.name
     _check_names(statement)
     stored = [column for column in statement.columns if isinstance(column, StoredColumn)]
@@ -36,7 +39,10 @@ def bind_stream(context: Context, statement: CreateStream, overrides: Overrides,
     table = _table(statement, Names(scalars, [Field(key, column) for key, column in decoded.items()]))
     key = tuple(column.name for column in table.primary_key) if table else ()
 
-    place = endpoint(scalars.environment, statement.url, overrides.sources.get(name.lower()), reading=True)
+    if host and name.lower() not in host.from_url:
+        place = host.input(statement)
+    else:
+        place = endpoint(scalars.environment, statement.url, overrides.sources.get(name.lower()), reading=True)
     if not place.connector.source:
         raise SqlError(f"{scheme_of(place.url)}:// can be written to, but not read.", place.at)
     given = Given(scalars, statement.name, statement.options, overrides.options.get(name.lower(), {}), place.stale)

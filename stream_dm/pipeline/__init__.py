@@ -1,0 +1,1 @@
+"""SQL files run from Python, on frames or on pushed rows."""

@@ -1,0 +1,158 @@
+"""Steps an engine through the rows that a Python program gives it."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import cast
+
+import pyarrow as pa
+
+from stream_dm.connector import Fetch, Status
+from stream_dm.operators.base import BEGINNING
+from stream_dm.pipeline.calls import Calls
+from stream_dm.pipeline.frames import FrameSource, Rows
+from stream_dm.pipeline.result import Collector, Result
+from stream_dm.plan.compile import Hosted
+from stream_dm.plan.physical import Node, Stream
+from stream_dm.runtime import dead_letters
+from stream_dm.runtime.clock import Clock, Ending
+from stream_dm.runtime.engine import DEAD_LETTERS, Engine, Step
+from stream_dm.runtime.guards import InputGuard
+from stream_dm.runtime.inlet import Inlet
+from stream_dm.runtime.intake import Arrival
+from stream_dm.runtime.monitor import StreamCounters
+from stream_dm.runtime.reading import Readers, wall_clock
+from stream_dm.runtime.run import STEP_ROWS
+from stream_dm.runtime.watermarks import MARK
+
+log = logging.getLogger("stream_dm")
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Feed:
+    """One pass over one input, from empty state to the end."""
+
+    def __init__(self, hosted: Hosted, calls: Calls) -> None:
+        self.hosted = hosted
+        self.engine = Engine(hosted.plan)
+        self.sound = True
+        """False once a step has broken off, which leaves the operators in any state."""
+        self._calls = calls
+        self._outputs = {end.name: (cast(Collector, end.sink), _schema(end.input)) for end in hosted.plan.destinations}
+        self._outputs[DEAD_LETTERS] = Collector(), dead_letters.SCHEMA
+        self._audited: dict[str, pa.Schema] = {}
+        self._has_warned = False
+
+    def read_all(self, frames: Mapping[str, Rows]) -> None:
+        """Reads every input to its end, as a run on files does."""
+        engine = self.engine
+        guards = {name: InputGuard(inlet, proven=False) for name, inlet in engine.inlets.items()}
+        with ExitStack() as stack:
+            for name, inlet in engine.inlets.items():
+                stack.callback(inlet.stream.source.close)
+                if isinstance(inlet.stream.source, FrameSource):
+                    inlet.stream.source.give(inlet.stream, frames[name], STEP_ROWS)
+                inlet.open_source("python", until_end=True)
+            stack.pop_all()
+        with closing(Readers(engine.inlets.values(), STEP_ROWS)) as readers:
+            while not engine.ended():
+                arrivals = readers.take()
+                for name, arrival in arrivals.items():
+                    guards[name].check(arrival)
+                self._step(arrivals)
+                for clock in engine.clocks:
+                    readers.pause(clock.paused(), clock.crowded())
+
+    def push(self, name: str, rows: Rows) -> None:
+        """Rows that cannot be read at all raise before any step, so that the state stays as it was."""
+        inlet = self.engine.inlets[name]
+        source = cast(FrameSource, inlet.stream.source)
+        source.give(inlet.stream, rows, STEP_ROWS)
+        fetches = []
+        while (fetch := source.read(STEP_ROWS, 0, ())).records:
+            fetches.append(fetch)
+        if fetches and self._audited.get(name) != (schema := fetches[0].records[0].schema):
+            inlet.stream.decoder.audit([fetches[0].records[0][:1000]])
+            self._audited[name] = schema
+        for fetch in fetches:
+            wall = wall_clock()
+            self._step(self._quiet(wall) | {name: inlet.intake.admit(_going_on(inlet, fetch), wall)})
+
+    def load(self, table: Stream) -> None:
+        """Reads a table's file. `table` is from a plan of the same SQL that reads the URL, and so can decode it."""
+        inlet = Inlet(table, StreamCounters())
+        guard = InputGuard(inlet, proven=False)
+        with closing(table.source) as source:
+            inlet.open_source("python", until_end=True)
+            arrivals: list[Arrival] = []
+            while not arrivals or set(arrivals[-1].fetch.statuses.values()) != {Status.ENDED}:
+                arrivals.append(inlet.intake.admit(source.read(STEP_ROWS, 0, ()), wall_clock()))
+                guard.check(arrivals[-1])
+                inlet.has_good_rows |= any(part.rows.num_rows for part in arrivals[-1].parts)
+        for arrival in arrivals:
+            self._step({table.name: arrival})
+
+    def advance(self, to: datetime | timedelta | None) -> None:
+        for clock in self.engine.clocks:
+            if clock.inlets[0].stream.clock is not None and (time := _time(clock, to)) is not None:
+                for inlet in clock.inlets:
+                    marks = inlet.watermarks
+                    marks.observe({0: Status.UNREAD}, wall_clock())
+                    marks.raise_all(max(int(marks.table[0, MARK]), time + inlet.stream.delay))
+        self._step({})
+
+    def finish(self) -> None:
+        self._step({}, Ending.FINISH)
+        self._calls.check(ended=True)
+
+    def take(self) -> Result:
+        """The output since the last time."""
+        tables = {name: collector.take(schema) for name, (collector, schema) in self._outputs.items()}
+        dead = tables.pop(DEAD_LETTERS)
+        if dead.num_rows and not self._has_warned:
+            self._has_warned = True
+            (first,) = dead[:1].to_pylist()
+            log.warning("Some rows could not be used; see dead_letters. In %s: %s", first["stream"], first["detail"])
+        return Result(tables, dead)
+
+    def _quiet(self, wall: int) -> dict[str, Arrival]:
+        """Tells the clocks that the streams in arrival order have nothing more for now."""
+        return {
+            name: inlet.intake.admit(Fetch([], {}, {0: Status.CAUGHT_UP}), wall)
+            for name, inlet in self.engine.inlets.items()
+            if inlet.stream.time is None and inlet.stream.clock is not None
+        }
+
+    def _step(self, arrivals: Mapping[str, Arrival], ending: Ending = Ending.RELEASE) -> None:
+        self.sound = False
+        while True:
+            for name, output in self.engine.step(Step(arrivals, ending)).items():
+                self._outputs[name][0].write([output])
+            self._calls.check()
+            if ending == Ending.FINISH or not self.engine.behind():
+                break
+            arrivals = {}
+        self.sound = True
+
+
+def _going_on(inlet: Inlet, fetch: Fetch) -> Fetch:
+    """A stream with a WATERMARK never goes idle, so the pauses between pushes decide nothing."""
+    return fetch if inlet.stream.time else replace(fetch, statuses={0: Status.CAUGHT_UP})
+
+
+def _time(clock: Clock, to: datetime | timedelta | None) -> int | None:
+    if isinstance(to, datetime):
+        return ((to if to.tzinfo else to.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
+    newest = max(inlet.watermarks.newest for inlet in clock.inlets)
+    if to is None:
+        return None if newest == BEGINNING else newest + 1
+    latest = max(newest, clock.time)
+    return None if latest == BEGINNING else latest + to // _MICROSECOND
+
+
+def _schema(source: Node | Stream) -> pa.Schema:
+    return source.schema if isinstance(source, Stream) else source.operator.schema

@@ -1,0 +1,196 @@
+"""A SQL file as a Python object."""
+
+import logging
+import os
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from stream_dm.errors import StreamDmError, UsageError, did_you_mean
+from stream_dm.operators.metric import Metric
+from stream_dm.options import parse_duration
+from stream_dm.pipeline.calls import Calls
+from stream_dm.pipeline.feed import Feed
+from stream_dm.pipeline.frames import FrameSource, Rows
+from stream_dm.pipeline.functions import Functions, by_name
+from stream_dm.pipeline.result import Collector, Result
+from stream_dm.plan.bind.host import Host, written_scheme
+from stream_dm.plan.compile import Hosted, compile_hosted
+from stream_dm.plan.inspections import Question, inspection
+from stream_dm.plan.physical import Overrides
+
+log = logging.getLogger("stream_dm")
+
+_LOCAL_SCHEMES = ("file", "generate")
+
+
+class Pipeline:
+    """Runs SQL on frames or pushed rows, and returns Arrow tables. It opens no connection and writes no file.
+
+    One thread at a time may use it.
+    """
+
+    def __init__(
+        self,
+        sql: str | os.PathLike[str],
+        *,
+        outputs: Iterable[str] = (),
+        functions: Functions = (),
+        options: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> None:
+        """Checks the SQL, which is text or a file's path, and raises UsageError for a mistake.
+
+        `outputs` names the streams, views and models whose rows are returned besides those of every sink, alert,
+        metric and SELECT. `functions` are for the SQL to call. `options` replaces settings by statement, as `--with`.
+        """
+        self._text, self._file_name = _read(sql)
+        self._outputs = [outputs] if isinstance(outputs, str) else list(outputs)
+        settings = (options or {}).items()
+        self._overrides = Overrides(options={name.lower(): _spelled(values) for name, values in settings})
+        self._calls = Calls(by_name(functions))
+        self._has_begun = self._has_ended = False
+        self._start(from_url=())
+        self._urls = {statement.name.name: statement.url for statement in self._feed.hosted.inputs}
+
+    def run(self, frames: Mapping[str, Rows] | None = None, /, **named: Rows) -> Result:
+        """Runs from empty state to the end of the input. An input that is not given is read from its file."""
+        given = {self._input(name): rows for name, rows in {**(frames or {}), **named}.items()}
+        missing = [name for name in self._feed.engine.inlets if name not in given]
+        if remote := [name for name in missing if not self._is_local(name)]:
+            raise UsageError(
+                f"A Pipeline reads only frames and local files, so it needs the rows of {', '.join(remote)}: "
+                f"run({', '.join(f'{name}=..' for name in remote)})."
+            )
+        if missing or self._has_begun:
+            self._start(from_url=missing)
+        self._has_begun = self._has_ended = True
+        self._feed.read_all(given)
+        self._feed.finish()
+        return self._feed.take()
+
+    def push(self, name: str, rows: Rows) -> Result:
+        """Adds rows to a stream or table, and returns the output that they bring about."""
+        name = self._input(name)
+        self._check_open()
+        if name in self._feed.engine.inlets:
+            if not self._feed.engine.inlets[name].stream.primary_key:
+                self._load_tables()
+            self._has_begun = True
+            self._feed.push(name, rows)
+            self._pushed.add(name)
+        return self._feed.take()
+
+    def advance(self, to: datetime | timedelta | str | None = None) -> Result:
+        """Moves event time on without rows, and returns the output that this brings about.
+
+        It goes to a time, or by a length of time such as '30s', or else to just past the newest row.
+        """
+        target = _time_or_length(to)
+        self._check_open()
+        self._load_tables()
+        self._has_begun = True
+        self._feed.advance(target)
+        return self._feed.take()
+
+    def finish(self) -> Result:
+        """Ends the input, and returns the rest of the output."""
+        self._check_open()
+        if empty := [name for name in self._feed.engine.inlets if name not in self._pushed]:
+            log.warning("Nothing was pushed to %s, which counts as empty.", ", ".join(empty))
+        self._has_begun = self._has_ended = True
+        self._feed.finish()
+        return self._feed.take()
+
+    def reset(self) -> None:
+        """Forgets all rows and all that was learned, so that pushing starts afresh."""
+        self._start(from_url=())
+
+    def describe(self, name: str) -> str:
+        """What a model has learned so far, or a statement's columns."""
+        name = _known(name, self._feed.hosted.columns, "statement")
+        return self._answer(Question("DESCRIBE", name, self._feed.hosted.columns[name]))
+
+    def explain(self, analyze: bool = False) -> str:
+        """The plan. With `analyze`, each operator's rows, time and state so far."""
+        return self._answer(Question("EXPLAIN ANALYZE" if analyze else "EXPLAIN"))
+
+    def statistics(self, model: str) -> dict[str, float]:
+        """A model's figures so far, such as its `accuracy`."""
+        models = self._feed.hosted.models
+        return dict(models[_known(model, models, "model")].operator.statistics())
+
+    def metrics(self) -> str:
+        """The series of every CREATE METRIC as they stand, in Prometheus's text format."""
+        operators = (node.operator for node in self._feed.engine.plan.nodes)
+        return b"".join(operator.scrape() for operator in operators if isinstance(operator, Metric)).decode()
+
+    def _compile(self, from_url: Collection[str]) -> Hosted:
+        host = Host(FrameSource, Collector, {name.lower() for name in from_url}, self._outputs, self._calls.names)
+        return compile_hosted(self._text, self._file_name, self._overrides, host)
+
+    def _start(self, from_url: Collection[str]) -> None:
+        self._feed = Feed(self._compile(from_url), self._calls)
+        self._calls.forget_failures()
+        self._has_begun = self._has_ended = False
+        self._pushed: set[str] = set()
+
+    def _load_tables(self) -> None:
+        """Before the first event, reads each table that has a file and was not pushed to."""
+        inlets = self._feed.engine.inlets
+        tables = [name for name in inlets if inlets[name].stream.primary_key and name not in self._pushed]
+        files = list(filter(self._is_local, tables))
+        for table in self._compile(from_url=files).plan.streams if files else ():
+            if table.name in files:
+                self._has_begun = True
+                self._feed.load(table)
+                self._pushed.add(table.name)
+
+    def _is_local(self, name: str) -> bool:
+        return bool(self._urls[name].name) and written_scheme(self._urls[name]) in _LOCAL_SCHEMES
+
+    def _input(self, name: str) -> str:
+        return _known(name, self._urls, "stream or table")
+
+    def _check_open(self) -> None:
+        if not self._feed.sound:
+            raise StreamDmError("A step failed, so this pipeline cannot go on. reset() starts it afresh.")
+        if self._has_ended:
+            raise UsageError("The input of this pipeline has ended. reset() starts it afresh.")
+
+    def _answer(self, question: Question) -> str:
+        engine = self._feed.engine
+        return inspection(question, engine.plan, self._feed.hosted.models.get(question.name))(engine.monitor.nodes)
+
+
+def _read(sql: str | os.PathLike[str]) -> tuple[str, str]:
+    """The text, and what to call it in a message."""
+    if isinstance(sql, str) and ("\n" in sql or not sql.lower().endswith(".sql")):
+        return sql, "<sql>"
+    try:
+        return Path(sql).read_text("utf-8"), os.fspath(sql)
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot read {os.fspath(sql)}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
+
+
+def _spelled(settings: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in settings.items()}
+
+
+def _known(name: str, declared: Collection[str], what: str) -> str:
+    """The name as it was declared."""
+    for known in declared:
+        if known.lower() == name.lower():
+            return known
+    hint = did_you_mean(name, declared) or f" There are: {', '.join(declared) or 'none'}."
+    raise UsageError(f"There is no {what} named {name}.{hint}")
+
+
+def _time_or_length(to: datetime | timedelta | str | None) -> datetime | timedelta | None:
+    if to is None or isinstance(to, datetime):
+        return to
+    try:
+        if isinstance(to, str) and "-" in to:
+            return datetime.fromisoformat(to)
+        return timedelta(microseconds=parse_duration(to))
+    except ValueError:
+        raise UsageError("advance() takes a time, or a length of time from 0 to 100 years, such as '30s'.") from None
