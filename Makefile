@@ -2,8 +2,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-RUNNABLE = $(shell grep -l '^if __name__ == "__main__"' benchmarks/*.py)
-BENCHMARKS ?= $(basename $(notdir $(RUNNABLE)))
 
 .PHONY: demo test lint soak bench
 
@@ -22,7 +20,7 @@ soak: .venv/.dev
 	$(BIN)/pytest -m soak $(PYTEST_ARGS)
 
 bench: .venv/.dev
-	@failed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed=1; done; exit $$failed
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'

@@ -1,13 +1,11 @@
 """Runs Flink SQL as a peer: a local cluster inside one JVM, on loopback, without the web UI."""
 
-import hashlib
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.harness import CACHE, Cost, measure_command, peer_classpath, run
+from benchmarks.harness import PEERS, Cost, java_program, measure_command, peer_classpath
 
 VERSION = "2.2.0"
 _MODULES = (
@@ -15,11 +13,13 @@ _MODULES = (
     "table-api-java-bridge",
     "table-planner-loader",
     "table-runtime",
+    "connector-base",
     "connector-files",
     "json",
     "csv",
 )
-_RUNNER = Path(__file__).with_name("FlinkRunner.java")
+_KAFKA_CONNECTOR = "org.apache.flink:flink-connector-kafka:5.0.0-2.2"
+_RUNNER = PEERS / "FlinkRunner.java"
 
 _LOOPBACK = (
     "rest.address",
@@ -39,7 +39,6 @@ _SETTINGS = {
     "restart-strategy.type": "none",
     "table.local-time-zone": "UTC",
 }
-_JVM = ("-XX:+UseParallelGC", "-XX:MaxRAMPercentage=40")
 
 
 @dataclass(frozen=True)
@@ -52,18 +51,22 @@ class FlinkRun:
 
 def run_flink(jobs: Sequence[Sequence[str]], parallelism: int, settings: Mapping[str, str] | None = None) -> FlinkRun:
     """Runs jobs in order, so that earlier ones warm the JVM. A job is statements; the last starts it."""
-    chosen = {**_SETTINGS, "parallelism.default": str(parallelism), **(settings or {})}
-    texts = ["\n".join(f"{name}={value}" for name, value in chosen.items()), *map("\0".join, jobs)]
-    classpath = _classpath()
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, str(number)) for number in range(len(texts))]
-        for file, text in zip(files, texts, strict=True):
-            file.write_text(text)
-        process, output = measure_command(
-            ["java", *_JVM, f"-Djava.io.tmpdir={folder}", "-cp", classpath, _RUNNER.stem, *files]
-        )
+        chosen = {"parallelism.default": str(parallelism), **(settings or {})}
+        process, output = measure_command(flink_command(jobs, chosen, "-XX:MaxRAMPercentage=40", Path(folder)))
     timings = (map(float, line.split()) for line in output.splitlines()[-len(jobs) :])
     return FlinkRun(process, [Cost(wall, cpu, process.peak_bytes) for wall, cpu in timings])
+
+
+def flink_command(jobs: Sequence[Sequence[str]], settings: Mapping[str, str], heap: str, folder: Path) -> list[str]:
+    """The command that runs these jobs, with its files in `folder`. `heap` is an option of the JVM."""
+    texts = ["\n".join(f"{name}={value}" for name, value in {**_SETTINGS, **settings}.items()), *map("\0".join, jobs)]
+    files = [folder / f"flink-{number}" for number in range(len(texts))]
+    for file, text in zip(files, texts, strict=True):
+        file.write_text(text)
+    modules = (f"org.apache.flink:flink-{module}:{VERSION}" for module in _MODULES)
+    program = java_program(_RUNNER, peer_classpath("flink", *modules, _KAFKA_CONNECTOR))
+    return ["java", "-XX:+UseParallelGC", heap, f"-Djava.io.tmpdir={folder}", *program, *map(str, files)]
 
 
 def setting(name: str, value: object) -> str:
@@ -77,11 +80,3 @@ def look_up_function(table: Path) -> list[str]:
         setting("pipeline.global-job-parameters", f"file:{table}"),
         f"CREATE TEMPORARY FUNCTION look_up AS '{_RUNNER.stem}$LookUp'",
     ]
-
-
-def _classpath() -> str:
-    jars = peer_classpath("flink", *(f"org.apache.flink:flink-{module}:{VERSION}" for module in _MODULES))
-    classes = CACHE / "peers" / f"flink-runner-{hashlib.sha256(_RUNNER.read_bytes()).hexdigest()[:8]}"
-    if not (classes / f"{_RUNNER.stem}.class").exists():
-        run(["javac", "-proc:none", "-cp", jars, "-d", classes, _RUNNER])
-    return f"{classes}{os.pathsep}{jars}"

@@ -1,24 +1,30 @@
 """What the benchmarks share: peers' environments, the data folder, measuring, and the table of ratios."""
 
 import hashlib
+import json
+import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from benchmarks.results import CACHE, Figure, record
+
 T = TypeVar("T")
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stream-dm"
 STREAM_DM = Path(sys.executable).with_name("stream-dm")
+PEERS = Path(__file__).with_name("peers")
 
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
 _LAUNCHER = """
@@ -38,7 +44,7 @@ class Cost:
     cpu: float
     """Seconds, over all threads."""
     peak_bytes: int = 0
-    """Resident memory; known for commands only."""
+    """Resident memory; known for whole processes only."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,17 @@ class Ratio:
     theirs: float
     goal: float | None = None
     note: str = ""
+    costs: tuple[Cost, Cost] | None = None
+    """Ours and the peer's."""
+
+    def figure(self) -> Figure:
+        notes = [self.note] if self.note else []
+        if self.costs:
+            ours, theirs = self.costs
+            notes.append(f"wall {ours.wall:.3g} s against {theirs.wall:.3g} s")
+            notes.append(f"CPU {ours.cpu:.3g} s against {theirs.cpu:.3g} s")
+            notes.append(f"peak {ours.peak_bytes / 1e6:,.0f} MB against {theirs.peak_bytes / 1e6:,.0f} MB")
+        return Figure(self.work, self.peer, self.ours / self.theirs, "x", self.goal, note="; ".join(notes))
 
 
 def data_folder() -> Path:
@@ -89,6 +106,18 @@ def peer_classpath(name: str, *coordinates: str) -> str:
     return os.pathsep.join(sorted(map(str, folder.glob("jars/*.jar"))))
 
 
+def river_python() -> Path:
+    return peer_python("river", "river==0.28.0", "kafka-python==3.0.13", "orjson==3.13.0", "crc32c==2.9.post0")
+
+
+def java_program(source: Path, jars: str) -> list[str]:
+    """The arguments of `java` that run this file's class, which is compiled on first use."""
+    classes = _peer_folder(source.stem, [source.read_text()])
+    if not (classes / f"{source.stem}.class").exists():
+        run(["javac", "-proc:none", "-cp", jars, "-d", classes, source])
+    return ["-cp", f"{classes}{os.pathsep}{jars}", source.stem]
+
+
 def _peer_folder(name: str, contents: Sequence[str]) -> Path:
     folder = CACHE / "peers" / f"{name}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,6 +152,36 @@ def measure_call(call: Callable[[], T], repeats: int = 1) -> tuple[Cost, T]:
     return min(runs, key=lambda measured: measured[0].wall)
 
 
+def peak_bytes(process: int) -> int:
+    """The most resident memory that a running process has had."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+
+
+def measure_apart(function: Callable[..., tuple[Cost, T]], *arguments: object) -> tuple[Cost, T]:
+    """Makes a measuring call in a new process, and adds that process's peak memory to the cost."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        cost, result = pool.submit(function, *arguments).result()
+        return replace(cost, peak_bytes=peak_bytes(pool.submit(os.getpid).result())), result
+
+
+def measure_peer(command: Sequence[str | Path]) -> tuple[Cost, Any]:
+    """For a program that prints its answer, wall seconds and CPU seconds as JSON: those, with its peak memory."""
+    process, output = measure_command(command)
+    answer, wall, cpu = json.loads(output)
+    return Cost(wall, cpu, process.peak_bytes), answer
+
+
+def measure_river(model: str, rows: list[dict[str, Any]]) -> tuple[Cost, Any]:
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(rows, file)
+        file.flush()
+        return measure_peer([river_python(), PEERS / "river_models.py", model, file.name])
+
+
+def cpu_ratio(work: str, peer: str, rows: int, costs: tuple[Cost, Cost], goal: float | None, note: str = "") -> Ratio:
+    return Ratio(work, peer, rows / costs[0].cpu, rows / costs[1].cpu, goal, note, costs)
+
+
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*headings, title=title)
     for row in rows:
@@ -131,10 +190,16 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[obj
 
 
 def print_ratios(title: str, ratios: Iterable[Ratio]) -> None:
+    """Prints and records them."""
     rows = []
     for ratio in ratios:
-        times = ratio.ours / ratio.theirs
-        goal = "" if ratio.goal is None else f"{ratio.goal:g}x, {'met' if times >= ratio.goal else 'missed'}"
+        figure = ratio.figure()
+        record([figure])
         rates = f"{ratio.ours:,.0f}", ratio.peer, f"{ratio.theirs:,.0f}"
-        rows.append((ratio.work, *rates, f"{times:.2f}x", goal, ratio.note))
+        rows.append((ratio.work, *rates, figure.shown(), figure.verdict(), figure.note))
     print_table(title, ("Work", "stream-dm rows/s", "Peer", "Peer rows/s", "Ratio", "Goal", "Note"), rows)
+
+
+def print_figures(title: str, figures: Iterable[Figure]) -> None:
+    rows = ((figure.work, figure.against, figure.shown(), figure.verdict(), figure.note) for figure in figures)
+    print_table(title, ("Work", "Against", "Measured", "Goal", "Note"), rows)

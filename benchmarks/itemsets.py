@@ -2,7 +2,7 @@
 
 Both sides start from baskets in memory and build every window's itemsets. pyfim's time is that of the
 quicker of its Eclat and FP-growth, and ours that of the quickest of three runs, as the first loads the
-kernels.
+kernels. Each side has a process of its own, whose peak memory includes its runtime and the baskets.
 """
 
 import gzip
@@ -31,18 +31,19 @@ from fractions import Fraction
 
 baskets, size, slide, support = json.load(open(sys.argv[1]))
 gc.disable()
-seconds, digests = {fim.eclat: 0, fim.fpgrowth: 0}, {}
+seconds, digests = {fim.eclat: [0, 0], fim.fpgrowth: [0, 0]}, {}
 for end in [*range(slide, len(baskets), slide), len(baskets)]:
     window = [*baskets[max(end - size, 0) : end], []]
     least = math.ceil(Fraction(str(support)) * (len(window) - 1))
     for miner in seconds:
         found = None
-        start = time.process_time()
+        wall, cpu = time.perf_counter(), time.process_time()
         found = miner(window, supp=-least, report="a")
-        seconds[miner] += time.process_time() - start
+        seconds[miner][0] += time.perf_counter() - wall
+        seconds[miner][1] += time.process_time() - cpu
     checks = (count * sum(item * item + 1 for item in items) ** 2 % 2**31 for items, count in found)
     digests[end] = [len(found), sum(checks)]
-print(json.dumps([min(seconds.values()), digests]))
+print(json.dumps([digests, *min(seconds.values(), key=lambda spent: spent[1])]))
 """
 
 
@@ -73,20 +74,25 @@ def read_baskets(work: Work) -> list[list[int]]:
     return baskets
 
 
-def mine(work: Work, rows: pa.RecordBatch) -> tuple[float, dict[str, list[int]]]:
-    """The CPU seconds and each window's digest. As on pyfim's side, output is dropped once digested."""
+def mine(work: Work, rows: pa.RecordBatch) -> tuple[harness.Cost, dict[str, list[int]]]:
+    """The cost and each window's digest. As on pyfim's side, output is dropped once digested."""
     parameters = FrequentItemsets.parse({"size": work.size, "slide": work.slide, "min_support": work.min_support})
     operator = frequent_itemsets(parameters, ModelInput(rows.schema, (Feature("items", "items"),)))
-    seconds, windows = 0.0, {}
+    wall, cpu, windows = 0.0, 0.0, {}
     for start in range(0, len(rows), STEP_ROWS):
         end = min(start + STEP_ROWS, len(rows))
         clock = END if end == len(rows) else end
         batch = Batch.derived(rows[start:end], np.arange(start, end), Times(clock, clock, clock))
-        before = time.process_time()
+        wall_before, cpu_before = time.perf_counter(), time.process_time()
         found = operator.step([batch], lambda rows, reason, detail: None).rows
-        seconds += time.process_time() - before
+        wall += time.perf_counter() - wall_before
+        cpu += time.process_time() - cpu_before
         windows |= digests(found)
-    return seconds, windows
+    return harness.Cost(wall, cpu), windows
+
+
+def quickest_mining(work: Work, rows: pa.RecordBatch) -> tuple[harness.Cost, dict[str, list[int]]]:
+    return min((mine(work, rows) for _ in range(3)), key=lambda run: run[0].cpu)
 
 
 def digests(found: pa.RecordBatch) -> dict[str, list[int]]:
@@ -102,19 +108,19 @@ def digests(found: pa.RecordBatch) -> dict[str, list[int]]:
 def compare(work: Work, python: Path) -> harness.Ratio:
     baskets = read_baskets(work)
     rows = pa.record_batch({"items": baskets})
-    our_seconds, ours = min((mine(work, rows) for _ in range(3)), key=lambda run: run[0])
+    our_cost, ours = harness.measure_apart(quickest_mining, work, rows)
     with tempfile.NamedTemporaryFile("w") as job:
         json.dump([baskets, work.size, work.slide, work.min_support], job)
         job.flush()
-        seconds, theirs = json.loads(harness.run([python, "-c", PYFIM, job.name]))
+        their_cost, theirs = harness.measure_peer([python, "-c", PYFIM, job.name])
     if ours != theirs:
         raise SystemExit(f"The itemsets differ from pyfim's for {work}.")
     name = work.data if work.copies == 1 else f"{work.data}, {work.copies} copies shuffled"
-    return harness.Ratio(
+    return harness.cpu_ratio(
         f"{name}: size {work.size:,}, slide {work.slide:,}, support {work.min_support:.1%}",
         "pyfim",
-        len(baskets) / our_seconds,
-        len(baskets) / seconds,
+        len(baskets),
+        (our_cost, their_cost),
         work.goal,
         f"{sum(count for count, _ in ours.values()):,} itemsets in {len(theirs)} windows",
     )

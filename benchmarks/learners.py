@@ -1,14 +1,15 @@
 """Each learner beside its counterparts in MOA and river: test-then-train accuracy, and speed in CPU time.
 
 Learners with random parts or other defaults cannot give the same answers, so accuracies stand beside the ratios.
+Each learner has a process of its own, whose peak memory includes its runtime and the data. MOA's heap is 256 MB. The
+goal is set against the quickest peer.
 It runs on elec2. `--all` adds the accuracies on eleven more data sets, which takes river several minutes.
 """
 
-import functools
 import itertools
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from river import cluster, datasets, ensemble, forest, linear_model, naive_bayes, preprocessing, tree
-from river.datasets import synth
 
-from benchmarks.harness import Ratio, data_folder, measure_call, peer_classpath, print_ratios, print_table, run
+from benchmarks.harness import (
+    PEERS,
+    Cost,
+    Ratio,
+    cpu_ratio,
+    data_folder,
+    java_program,
+    measure_apart,
+    measure_call,
+    measure_peer,
+    measure_river,
+    peer_classpath,
+    print_ratios,
+    print_table,
+)
 from stream_dm.models.base import Feature, ModelInput
 from stream_dm.models.registry import ALGORITHMS
 from stream_dm.operators.base import Batch, Operator, Times
@@ -31,27 +44,21 @@ STEP_ROWS = 16_384
 
 @dataclass(frozen=True)
 class Peers:
-    river: Callable[[], Any] | None = None
-    moa: tuple[str, ...] = ()
-    goal: float | None = None
+    moa: tuple[str, ...]
+    goal: float
 
 
-def _ten_trees(kind: Callable[..., Any]) -> Callable[[], Any]:
-    return lambda: kind(tree.HoeffdingTreeClassifier(), n_models=10, seed=1)
-
-
+# river has a counterpart of each of those with peers.
 LEARNERS = {
-    "naive_bayes": Peers(naive_bayes.GaussianNB, ("bayes.NaiveBayes",), 3),
-    "hoeffding_tree": Peers(tree.HoeffdingTreeClassifier, ("trees.HoeffdingTree",), 3),
-    "boosting": Peers(_ten_trees(ensemble.AdaBoostClassifier), ("meta.OzaBoost", "meta.BOLE"), 5),
-    "bagging": Peers(_ten_trees(ensemble.BaggingClassifier), ("meta.OzaBag",), 5),
-    "random_forest": Peers(lambda: forest.ARFClassifier(seed=1), ("meta.AdaptiveRandomForest -s 10",), 5),
-    "linear": Peers(
-        lambda: preprocessing.StandardScaler() | linear_model.SoftmaxRegression(), ("functions.SGD -o LOGLOSS",), 3
-    ),
-    "gradient_boosting": Peers(),
-    "lda": Peers(),
-    "qda": Peers(),
+    "naive_bayes": Peers(("bayes.NaiveBayes",), 3),
+    "hoeffding_tree": Peers(("trees.HoeffdingTree",), 3),
+    "boosting": Peers(("meta.OzaBoost", "meta.BOLE"), 5),
+    "bagging": Peers(("meta.OzaBag",), 5),
+    "random_forest": Peers(("meta.AdaptiveRandomForest -s 10",), 5),
+    "linear": Peers(("functions.SGD -o LOGLOSS",), 3),
+    "gradient_boosting": None,
+    "lda": None,
+    "qda": None,
 }
 
 
@@ -68,6 +75,10 @@ def collect(*concepts: Iterable[Any], each: int = 5000) -> pa.RecordBatch:
 
 
 def data_sets() -> dict[str, pa.RecordBatch]:
+    # Imported here, as the processes that measure our memory import this module.
+    from river import datasets
+    from river.datasets import synth
+
     return {
         "elec2": read_csv("elec2"),
         "weather": read_csv("weather"),
@@ -98,56 +109,52 @@ def run_ours(model: Operator, rows: pa.RecordBatch) -> Operator:
     return model
 
 
-def our_rate(name: str, rows: pa.RecordBatch) -> float:
-    models = [make_ours(name, rows) for _ in range(7)]
-    untrained = iter(models)
-    return rows.num_rows / measure_call(lambda: run_ours(next(untrained), rows), repeats=len(models))[0].cpu
+def time_ours(name: str, rows: pa.RecordBatch) -> tuple[Cost, None]:
+    """The quickest of seven passes, as the first loads the kernels."""
+    return min((time_pass(name, rows) for _ in range(7)), key=lambda cost: cost.cpu), None
 
 
-def run_river(make: Callable[[], Any], rows: pa.RecordBatch) -> tuple[float, float]:
-    """The accuracy and the rows a second."""
-    pairs = list(zip(rows.drop_columns("label").to_pylist(), rows["label"].to_pylist(), strict=True))
-
-    def test_then_train() -> int:
-        model, right = make(), 0
-        for x, y in pairs:
-            right += model.predict_one(x) == y
-            model.learn_one(x, y)
-        return right
-
-    cost, right = measure_call(test_then_train)
-    return right / len(pairs), len(pairs) / cost.cpu
+def time_pass(name: str, rows: pa.RecordBatch) -> Cost:
+    model = make_ours(name, rows)
+    return measure_call(lambda: run_ours(model, rows))[0]
 
 
-def run_moa(learners: list[str], rows: pa.RecordBatch) -> dict[str, tuple[float, ...]]:
-    """Each learner's accuracy and rows a second."""
+def measure_moa(learner: str, rows: pa.RecordBatch) -> tuple[Cost, float]:
+    """The cost of its quickest pass, and its accuracy."""
     lines = ["@relation rows", *(f"@attribute {name} numeric" for name in rows.schema.names[:-1])]
     lines += ["@attribute label {" + ",".join(map(str, rows["label"].unique().to_pylist())) + "}", "@data"]
     lines += [",".join(map(str, row.values())) for row in rows.to_pylist()]
     with tempfile.TemporaryDirectory() as folder:
         (arff := Path(folder) / "rows.arff").write_text("\n".join(lines) + "\n")
-        program = Path(__file__).with_name("MoaLearners.java")
-        output = run(["java", "-cp", peer_classpath("moa", MOA), program, arff, *learners])
-    return dict(zip(learners, (tuple(map(float, line.split())) for line in output.splitlines()), strict=True))
+        program = java_program(PEERS / "MoaLearner.java", peer_classpath("moa", MOA))
+        return measure_peer(["java", "-Xmx256m", *program, arff, learner])
+
+
+def against_peers(name: str, rows: pa.RecordBatch, accuracy: float, river: tuple[Cost, float]) -> list[Ratio]:
+    peers, ours = LEARNERS[name], measure_apart(time_ours, name, rows)[0]
+    results = {"river": river} | {f"MOA {learner}": measure_moa(learner, rows) for learner in peers.moa}
+    quickest = min(results, key=lambda peer: results[peer][0].cpu)
+    return [
+        cpu_ratio(
+            name,
+            peer,
+            len(rows),
+            (ours, cost),
+            peers.goal if peer == quickest else None,
+            f"accuracy {accuracy:.1%} against {theirs:.1%}",
+        )
+        for peer, (cost, theirs) in results.items()
+    ]
 
 
 def kmeans_ratio(rows: pa.RecordBatch) -> Ratio:
-    points = rows.to_pylist()
-
-    def assign_then_learn() -> None:
-        model = cluster.KMeans(n_clusters=5, seed=1)
-        for x in points:
-            model.predict_one(x)
-            model.learn_one(x)
-
-    theirs = len(points) / measure_call(assign_then_learn)[0].cpu
-    return Ratio("kmeans", "river", our_rate("kmeans", rows), theirs, goal=20)
+    costs = measure_apart(time_ours, "kmeans", rows)[0], measure_river("kmeans", rows.to_pylist())[0]
+    return cpu_ratio("kmeans", "river", len(rows), costs, goal=20)
 
 
 def main() -> None:
     sets = data_sets() if "--all" in sys.argv else {"elec2": read_csv("elec2")}
     elec2 = sets["elec2"]
-    moa = run_moa([learner for peers in LEARNERS.values() for learner in peers.moa], elec2)
     accuracies, ratios = [], []
 
     def add_accuracies(name: str, figures: list[float]) -> None:
@@ -158,14 +165,10 @@ def main() -> None:
         if not accuracies:
             add_accuracies("repeat last label", [figures["repeat_last_accuracy"] for figures in statistics])
         add_accuracies(name, [figures["accuracy"] for figures in statistics])
-        if peers.river:
-            river = list(map(functools.partial(run_river, peers.river), sets.values()))
-            add_accuracies("  river", [accuracy for accuracy, _ in river])
-            ours = our_rate(name, elec2)
-            results = {"river": river[0]} | {f"MOA {learner}": moa[learner] for learner in peers.moa}
-            for peer, (accuracy, rate) in results.items():
-                note = f"accuracy {statistics[0]['accuracy']:.1%} against {accuracy:.1%}"
-                ratios.append(Ratio(name, peer, ours, rate, peers.goal, note))
+        if peers:
+            river = [measure_river(name, rows.to_pylist()) for rows in sets.values()]
+            add_accuracies("  river", [accuracy for _, accuracy in river])
+            ratios += against_peers(name, elec2, statistics[0]["accuracy"], river[0])
     ratios.append(kmeans_ratio(elec2.drop_columns("label")))
     print_table("Test-then-train accuracy, %", ["Learner", *sets, "mean"], accuracies)
     print_ratios("Speed on elec2, from memory", ratios)

@@ -19,6 +19,7 @@ from benchmarks.flink import VERSION, look_up_function, run_flink, setting
 from benchmarks.harness import STREAM_DM, measure_call, measure_command, print_table
 from benchmarks.nexmark_events import COLUMNS, write_events
 from benchmarks.nexmark_queries import NOT_RUN, QUERIES, Query
+from benchmarks.results import Figure, record
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
 
@@ -176,6 +177,9 @@ def compare(names: list[str], events: int, folder: Path) -> None:
     )
     if ratios:
         mean, slower = geometric_mean(ratios.values()), [name for name, ratio in ratios.items() if ratio < 1]
+        record(
+            [Figure("Nexmark, files to files", "Flink SQL", mean, "x", GOAL, note=f"geometric mean of {len(ratios)}")]
+        )
         print(f"Geometric mean of {len(ratios)}: {mean:.2f}x (goal {GOAL}x, {'met' if mean >= GOAL else 'missed'}).")
         print(f"Slower than Flink: {', '.join(slower) or 'none'}.")
     print("Start-up, not counted above: stream-dm {:.1f} s, Flink {:.1f} s.".format(*start_ups(usual.few, folder)))

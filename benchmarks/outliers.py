@@ -4,9 +4,18 @@ import time
 
 import numpy as np
 import pyarrow as pa
-from river import anomaly, preprocessing
 
-from benchmarks.harness import Ratio, data_folder, measure_call, print_ratios, print_table
+from benchmarks.harness import (
+    Cost,
+    Ratio,
+    cpu_ratio,
+    data_folder,
+    measure_apart,
+    measure_call,
+    measure_river,
+    print_ratios,
+    print_table,
+)
 from tests.outliers import nab
 from tests.outliers.driving import NOISES, NUMERIC, build, detect, false_alarm_ratios, feed, threshold
 
@@ -67,29 +76,24 @@ def print_fleets() -> None:
     print_table(f"{SENSORS:,} sensors, from memory", headings, rows)
 
 
+def time_trees(columns: np.ndarray) -> tuple[Cost, np.ndarray]:
+    return measure_call(lambda: detect("half_space_trees", *columns)[0], repeats=7)
+
+
 def trees_ratio() -> Ratio:
     """Random trees cannot give the same scores, so each side's ranking of planted outliers stands beside the ratio."""
     random = np.random.default_rng(1)
     x = random.normal(size=(20_000, 8))
     planted = np.arange(1000, len(x), 200)
     x[planted] *= 3
-    points, columns = [dict(enumerate(row)) for row in x.tolist()], x.T.copy()
-
-    def score_then_learn() -> list[float]:
-        # River's trees need features between 0 and 1.
-        model, scores = preprocessing.MinMaxScaler() | anomaly.HalfSpaceTrees(seed=1), []
-        for point in points:
-            scores.append(model.score_one(point))
-            model.learn_one(point)
-        return scores
 
     def area_under_curve(scores: np.ndarray) -> float:
         return float(np.mean(scores[planted, None] > np.delete(scores, planted)[1000:]))
 
-    our_cost, (ours, _) = measure_call(lambda: detect("half_space_trees", *columns), repeats=7)
-    their_cost, theirs = measure_call(score_then_learn, repeats=2)
+    our_cost, ours = measure_apart(time_trees, x.T.copy())
+    their_cost, theirs = measure_river("half_space_trees", [dict(enumerate(row)) for row in x.tolist()])
     note = f"AUC {area_under_curve(ours):.3f} against {area_under_curve(np.array(theirs)):.3f}"
-    return Ratio("half_space_trees", "river", len(x) / our_cost.cpu, len(x) / their_cost.cpu, 20, note)
+    return cpu_ratio("half_space_trees", "river", len(x), (our_cost, their_cost), 20, note)
 
 
 def main() -> None:

@@ -146,8 +146,10 @@ def compare(work: Work, rows: int, folder: Path) -> Ratio:
         ),
     )
     peer, start, best = min(measured[1:], key=lambda engine: engine[2].wall)
-    note = f"{(start.wall + best.wall) / whole.wall:.2f}x with both start-ups"
-    return Ratio(work.title, peer, rows / ours.wall, rows / best.wall, work.goal, note)
+    note = f"{peer}; {(start.wall + best.wall) / whole.wall:.2f}x with both start-ups"
+    return Ratio(
+        f"{work.title}, file to file", "Flink SQL", rows / ours.wall, rows / best.wall, work.goal, note, (ours, best)
+    )
 
 
 def main() -> None:
