@@ -1,0 +1,192 @@
+"""A subscription as a source. The broker is told of a message only once the journal has it."""
+
+import hashlib
+import logging
+import time
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stream_dm.columns import TIMESTAMP
+from stream_dm.connector import MAX_MESSAGE_BYTES, Fetch, Position, Source, Status
+from stream_dm.formats.encoder import as_text
+from stream_dm.options import SECOND
+from stream_dm_connectors.mqtt.packets import REPEATED, RETAINED, Message, Packets, acknowledgements
+from stream_dm_connectors.mqtt.settings import SourceOptions, check_filter, parse_endpoint
+
+if TYPE_CHECKING:
+    from stream_dm_connectors.mqtt.client import Connection
+
+log = logging.getLogger("stream_dm")
+
+_UNREAD_BYTES, _UNREAD_MESSAGES = 32 * 2**20, 200_000
+_OPEN_SECONDS = 3.0
+# MQTT marks no end to the retained and queued messages that follow a connection, so only a silence can.
+_SETTLING_SECONDS, _ENDING_SECONDS = 0.25, 1.0
+
+
+class _Unacknowledged(NamedTuple):
+    offset: int
+    """They can be acknowledged once all before this is journaled."""
+    messages: Sequence[Message]
+
+
+class MqttSource(Source):
+    live = remote = senders_wait = True
+    replayable = False
+
+    def __init__(self, url: str, options: SourceOptions) -> None:
+        self._endpoint, self._options = parse_endpoint(url, options), options
+        check_filter(self._endpoint.topic)
+        self._connection: Connection | None = None
+
+    def open(self, positions: Mapping[int, Position], identity: str, until_end: bool) -> None:
+        # Imported here so that checking a query does not load paho.
+        from stream_dm_connectors.mqtt.client import Connection
+
+        self._reported: int | None = positions.get(0)
+        self._had_session = 0 in positions
+        self._offset = self._journaled = positions.get(0, 0)
+        self._unread: list[Message] = []
+        self._arrivals: list[int] = []
+        self._unread_bytes = 0
+        self._unacknowledged: deque[_Unacknowledged] = deque()
+        self._coming_again: set[tuple[bytes, ...]] = set()
+        self._subscribed = self._skips_retained = self._warned = self._ended = False
+        self._until_end, self._connected_at, self._heard_at = until_end, 0.0, 0.0
+        # Another topic gets another session, which has none of the old subscription. Every broker takes 23 letters.
+        name = "streamdm" + hashlib.sha256(f"{identity} {self._endpoint.topic}".encode()).hexdigest()[:15]
+        self._connection = connection = Connection(self._endpoint, name, self, self._options.session_expiry // SECOND)
+        connection.on_subscribe = self._answered
+        connection.has_room = lambda: self._unread_bytes < _UNREAD_BYTES and len(self._unread) < _UNREAD_MESSAGES
+        connection.start()
+        with connection.changed:
+            connection.wait_for(lambda: self._subscribed, _OPEN_SECONDS)
+
+    def read(self, max_rows: int, timeout: float, paused: Collection[int]) -> Fetch:
+        connection = self._connection
+        assert connection
+        count = 0 if 0 in paused or self._ended else max_rows
+        with connection.changed:
+            connection.wait_for(lambda: count and self._unread, timeout)
+            messages, arrivals, first = self._unread[:count], self._arrivals[:count], self._offset
+            del self._unread[:count], self._arrivals[:count]
+            self._offset += len(messages)
+            self._unread_bytes -= _size(messages)
+            status = self._status(connection)
+            connection.changed.notify_all()
+        # The first position has no rows before it: it records that the broker now keeps a session.
+        positions = {0: self._offset} if self._offset != self._reported and (messages or self._had_session) else {}
+        self._reported = positions.get(0, self._reported)
+        return Fetch([_records(messages, arrivals, first)] if messages else [], positions, {0: status})
+
+    def acknowledge(self, positions: Mapping[int, Position]) -> None:
+        if connection := self._connection:
+            with connection.changed:
+                self._journaled = max(self._journaled, positions[0])
+                self._send_acknowledgements(connection)
+
+    def close(self) -> None:
+        if connection := self._connection:
+            connection.stop()
+        self._connection = None
+
+    def connected(self, session_present: bool, limits: Any) -> None:
+        assert self._connection
+        self._connected_at = self._heard_at = time.monotonic()
+        self._coming_again.update(message[1:] for owed in self._unacknowledged for message in owed.messages)
+        self._unacknowledged.clear()
+        self._subscribed = session_present and self._had_session
+        self._skips_retained = not self._options.retained or (self._had_session and not session_present)
+        if not session_present:
+            self._coming_again.clear()
+            if self._had_session:
+                log.warning(
+                    "The MQTT broker %s has lost or expired this stream's session. What was published to %s while "
+                    "there was no connection is missing.",
+                    self._endpoint,
+                    self._endpoint.topic,
+                )
+        if not self._subscribed:
+            self._connection.subscribe(self._endpoint.topic, 1)
+
+    def received(self, packets: Packets) -> None:
+        assert self._connection
+        if not (new := packets.messages):
+            return
+        if self._coming_again:
+            new = [message for message in new if not (message[0] & REPEATED and message[1:] in self._coming_again)]
+            # A broker sends its repeats before anything else.
+            if any(message[1] and not message[0] & REPEATED for message in new):
+                self._coming_again.clear()
+        if self._skips_retained:
+            new = [message for message in new if not message[0] & RETAINED]
+        self._heard_at = time.monotonic()
+        self._unread += new
+        self._arrivals += [time.time_ns() // 1000] * len(new)
+        self._unread_bytes += _size(new)
+        self._unacknowledged.append(_Unacknowledged(self._offset + len(self._unread), packets.messages))
+        self._send_acknowledgements(self._connection)
+
+    def _answered(self, connection: Any, _: Any, __: int, reasons: Sequence[Any], properties: Any) -> None:
+        if reasons[0].is_failure:
+            connection.fail(f"refuses the subscription to {self._endpoint.topic}: {reasons[0]}")
+            return
+        if reasons[0].value == 0:
+            log.warning("The MQTT broker %s grants only QoS 0, so a restart loses messages.", self._endpoint)
+        with connection.changed:
+            self._subscribed = self._had_session = True
+            connection.changed.notify_all()
+
+    def _send_acknowledgements(self, connection: "Connection") -> None:
+        due: list[Message] = []
+        while connection.up and self._unacknowledged and self._unacknowledged[0].offset <= self._journaled:
+            due += self._unacknowledged.popleft().messages
+        connection.send(acknowledgements(due))
+
+    def _status(self, connection: "Connection") -> Status:
+        if self._warned == connection.up:
+            self._warned = not connection.up
+            if connection.up:
+                log.info("The MQTT broker %s is back.", self._endpoint)
+            else:
+                log.warning(
+                    "The MQTT broker %s is out of reach (%s). Trying again.", self._endpoint, connection.trouble
+                )
+        if self._ended:
+            return Status.ENDED
+        if not connection.up and not self._unread:
+            return Status.UNREACHABLE
+        now = time.monotonic()
+        if self._unread or not self._subscribed or now - self._connected_at < _SETTLING_SECONDS:
+            return Status.UNREAD
+        if self._unacknowledged:
+            # The broker may be holding more back until these are acknowledged.
+            self._heard_at = now
+        self._ended = self._until_end and now - self._heard_at > _ENDING_SECONDS
+        return Status.ENDED if self._ended else Status.CAUGHT_UP
+
+
+def _size(messages: Sequence[Message]) -> int:
+    return sum(len(message[2]) + len(message[3]) for message in messages)
+
+
+def _records(messages: Sequence[Message], arrivals: Sequence[int], first: int) -> pa.RecordBatch:
+    _, _, topics, payloads = zip(*messages, strict=True)
+    values = pa.array(payloads, pa.binary())
+    sizes = pc.binary_length(values)
+    too_large = f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
+    columns = {
+        "_partition": np.zeros(len(messages), np.int32),
+        "_offset": np.arange(first, first + len(messages)),
+        # An empty message clears a retained one, and is no row.
+        "_value": pc.if_else(pc.equal(sizes, 0), None, values),
+        "_timestamp": pa.array(arrivals, TIMESTAMP),
+        "_topic": as_text(pa.array(topics, pa.binary())),
+        "_problem": pc.if_else(pc.greater(sizes, MAX_MESSAGE_BYTES), too_large, None),
+    }
+    return pa.record_batch(columns)
