@@ -138,6 +138,9 @@ class Sink(ABC):
     """Whether it reaches over the network."""
     path: Path | None = None
     """The local file that it writes."""
+    hands_over: bool = True
+    """Whether a sink that replaces it on a running engine must wait to go on from its `position`. If not, the new
+    one is opened beforehand, under an identity of its own."""
     backlog: int = 0
     """Rows that `write` took and that are not yet delivered. `position` must carry them. Read from any thread."""
 

@@ -14,6 +14,7 @@ from stream_dm.errors import StreamDmError
 
 if TYPE_CHECKING:
     from stream_dm.runtime.program import Program
+    from stream_dm.server.access import Access
 
 app = typer.Typer(
     help="Continuous SQL over Kafka, with windows, synopses and online miners.",
@@ -33,7 +34,16 @@ With = Annotated[
 ]
 Listen = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="Where to serve /metrics. A live run uses 127.0.0.1:9464."),
+    typer.Option(
+        metavar="HOST:PORT", help="Where to serve /metrics, the API and the console. A live run uses 127.0.0.1:9464."
+    ),
+]
+TokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the API's token, in place of STREAM_DM_TOKEN.")
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="WHAT", help="A host:port, URL prefix, folder or variable that SQL sent to the API may use."),
 ]
 
 
@@ -64,6 +74,8 @@ def run(
     ] = None,
     dead_letters: Annotated[str | None, typer.Option(metavar="URL", help="Where rows that cannot be used go.")] = None,
     listen: Listen = None,
+    token_file: TokenFile = None,
+    allow: Allow = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write a page on how the models did.")
     ] = None,
@@ -77,6 +89,9 @@ def run(
     checkpoint_every: Annotated[
         str | None, typer.Option(metavar="DURATION", help="A fixed time between checkpoints, such as 30s.")
     ] = None,
+    forget_edits: Annotated[
+        bool, typer.Option("--forget-edits", help="Run the file without the edits made on the running engine.")
+    ] = False,
 ) -> None:
     """Run the statements of a file."""
     from stream_dm.cli import arguments, running
@@ -93,14 +108,16 @@ def run(
         step_rows=step_rows,
         max_state=arguments.size("--max-state", max_state) if max_state else None,
         checkpoint_every=arguments.seconds("--checkpoint-every", checkpoint_every) if checkpoint_every else None,
+        forget_edits=forget_edits,
+        serves=listen is not None,
     )
-    raise typer.Exit(running.run_to_the_end(program, options, listen, report))
+    raise typer.Exit(running.run_to_the_end(program, options, listen, _access(token_file, allow), report))
 
 
 @app.command()
 def check(file: SqlFile, sources: From = None, sinks: To = None, settings: With = None) -> None:
     """Find the mistakes in a file, without reading or writing any data."""
-    _program(file, sources, sinks, settings).compile(until_end=False)
+    _program(file, sources, sinks, settings).compile(until_end=False, may_be_idle=False)
     print(f"{file}: OK")
 
 
@@ -120,7 +137,12 @@ def explain(
 
 
 @app.command()
-def demo(name: Annotated[Demo, typer.Argument()] = Demo.fraud, listen: Listen = None) -> None:
+def demo(
+    name: Annotated[Demo, typer.Argument()] = Demo.fraud,
+    listen: Listen = None,
+    token_file: TokenFile = None,
+    allow: Allow = None,
+) -> None:
     """Run an example on generated events. It needs no broker."""
     from stream_dm.cli import running
     from stream_dm.runtime.program import Program
@@ -128,7 +150,33 @@ def demo(name: Annotated[Demo, typer.Argument()] = Demo.fraud, listen: Listen = 
 
     text = (resources.files("stream_dm") / "examples" / f"{name}.sql").read_text("utf-8")
     print(text, file=sys.stderr)
-    raise typer.Exit(running.run_to_the_end(Program(text, f"{name}.sql"), RunOptions(), listen))
+    raise typer.Exit(
+        running.run_to_the_end(Program(text, f"{name}.sql"), RunOptions(), listen, _access(token_file, allow))
+    )
+
+
+@app.command()
+def sql(
+    engine: Annotated[str, typer.Option(metavar="URL", help="The running engine.")] = "http://127.0.0.1:9464",
+    command: Annotated[
+        str | None, typer.Option("-c", "--command", metavar="STATEMENT", help="Send this and exit.")
+    ] = None,
+    reset: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let a change throw away this statement's state.")
+    ] = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Query and change a running engine."""
+    from stream_dm.cli.shell.session import run_shell
+    from stream_dm.server.access import read_token
+
+    raise typer.Exit(run_shell(engine, read_token(token_file), command, reset or []))
+
+
+def _access(token_file: Path | None, allow: list[str] | None) -> "Access":
+    from stream_dm.server.access import Access, Allowed, read_token
+
+    return Access(read_token(token_file), Allowed.parse(allow or ()))
 
 
 def _program(file: Path, sources: list[str] | None, sinks: list[str] | None, settings: list[str] | None) -> "Program":

@@ -5,15 +5,19 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from stream_dm.cli.summary import summary
+from stream_dm.connector import scheme_of
 from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.runtime.engine import Engine
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
+from stream_dm.server import serve
+from stream_dm.server.access import Access
 from stream_dm.sql.secrets import masked
 
 log = logging.getLogger("stream_dm")
@@ -22,18 +26,19 @@ DEFAULT_LISTEN = "127.0.0.1:9464"
 _INTERRUPTED = 130
 
 
-def run_to_the_end(program: Program, options: RunOptions, listen: str | None, report: Path | None = None) -> int:
+def run_to_the_end(
+    program: Program, options: RunOptions, listen: str | None, access: Access, report: Path | None = None
+) -> int:
     started = time.monotonic()
     run = Run(replace(program, all_outputs=report is not None), options)
     write_report = _reporter(run, report, program.file_name) if report else None
-    secrets = run.engine.plan.secrets
     try:
         with ExitStack() as stack:
-            stack.enter_context(_logging_to_stderr(secrets))
+            stack.enter_context(_logging_to_stderr(run))
             stack.enter_context(_stopping_on_signals(run))
             stack.enter_context(run.owning_state())
             if listen or run.follows:
-                _serve(stack, run, listen)
+                _serve(stack, run, listen, access)
             if sys.stderr.isatty():
                 from stream_dm.cli.status import showing_status
 
@@ -51,7 +56,7 @@ def run_to_the_end(program: Program, options: RunOptions, listen: str | None, re
         print("Standard output was closed, which stopped the run. The other outputs are incomplete.", file=sys.stderr)
         return 1
     except StreamDmError as error:
-        print(masked(str(error), secrets), file=sys.stderr)
+        print(masked(str(error), run.engine.plan.secrets), file=sys.stderr)
         return error.exit_status
     print(summary(run, time.monotonic() - started), file=sys.stderr)
     endless = not options.until_end and any(stream.source.live for stream in run.engine.plan.streams)
@@ -65,7 +70,14 @@ def _reporter(run: Run, path: Path, title: str) -> Callable[[], None]:
     if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
         raise UsageError(f"--report {path}: expected a file ending in .html, in a folder that exists.")
     report = Report(run.engine.plan)
-    run.engine.watchers = report.watchers
+
+    def watch(engine: Engine) -> None:
+        # Saved edits or shards give the run another plan than the one that it was checked with.
+        nonlocal report
+        report = Report(engine.plan)
+        engine.watchers = report.watchers
+
+    run.prepare = watch
 
     def write() -> None:
         try:
@@ -76,16 +88,14 @@ def _reporter(run: Run, path: Path, title: str) -> Callable[[], None]:
     return write
 
 
-def _serve(stack: ExitStack, run: Run, listen: str | None) -> None:
-    from stream_dm.server import serve
-
+def _serve(stack: ExitStack, run: Run, listen: str | None, access: Access) -> None:
     try:
-        address = stack.enter_context(serve(listen or DEFAULT_LISTEN, run.monitor))
+        address = stack.enter_context(serve(listen or DEFAULT_LISTEN, run.control, access))
     except StreamDmError as error:
-        if listen:
+        if listen or any(scheme_of(stream.url) == "ingest" for stream in run.engine.plan.streams):
             raise
         # A second pipeline on one machine should not fail for a port that it never asked for.
-        log.warning("%s Running without /metrics.", error)
+        log.warning("%s Running without /metrics, the API and the console.", error)
     else:
         log.info("Serving http://%s/metrics", address)
 
@@ -106,19 +116,19 @@ def _stopping_on_signals(run: Run) -> Iterator[None]:
 
 
 class _MaskingHandler(logging.Handler):
-    def __init__(self, secrets: Collection[str]) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self._secrets = secrets
+        self._run = run
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         # sys.stderr is looked up each time, as the status line takes it over to keep itself at the bottom.
-        print(prefix + masked(self.format(record), self._secrets), file=sys.stderr, flush=True)
+        print(prefix + masked(self.format(record), self._run.engine.plan.secrets), file=sys.stderr, flush=True)
 
 
 @contextmanager
-def _logging_to_stderr(secrets: Collection[str]) -> Iterator[None]:
-    handler = _MaskingHandler(secrets)
+def _logging_to_stderr(run: Run) -> Iterator[None]:
+    handler = _MaskingHandler(run)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

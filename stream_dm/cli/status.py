@@ -14,7 +14,6 @@ from rich.table import Table
 from rich.text import Text
 
 from stream_dm.operators.base import BEGINNING
-from stream_dm.runtime.monitor import Monitor
 from stream_dm.runtime.run import Run
 
 _REFRESHES_A_SECOND = 2
@@ -25,7 +24,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 def showing_status(run: Run) -> Iterator[None]:
     with Live(
         console=Console(stderr=True, soft_wrap=True),
-        get_renderable=_Status(run.monitor).render,
+        get_renderable=_Status(run).render,
         refresh_per_second=_REFRESHES_A_SECOND,
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
@@ -34,13 +33,13 @@ def showing_status(run: Run) -> Iterator[None]:
 
 
 class _Status:
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._recent: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=3 * _REFRESHES_A_SECOND)
 
     def render(self) -> RenderableType:
         line = Text(", ".join(self._figures()), no_wrap=True, overflow="ellipsis")
-        shares = [stream.progress for stream in self._monitor.streams.values()]
+        shares = [stream.progress for stream in self._run.monitor.streams.values()]
         if not shares or None in shares:
             return line
         share = sum(filter(None, shares)) / len(shares)
@@ -49,7 +48,7 @@ class _Status:
         return row
 
     def _figures(self) -> Iterator[str]:
-        monitor = self._monitor
+        monitor = self._run.monitor
         streams = monitor.streams.values()
         now, rows = time.monotonic(), sum(stream.rows for stream in streams)
         then, rows_then = self._recent[0]

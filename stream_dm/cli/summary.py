@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from stream_dm.report.scoreboard import Figures, judged_models, other_figures, periods, quality_rows
 from stream_dm.runtime.run import Run
+from stream_dm.sql.secrets import safe_url
 
 _MODELS_ABREAST = 4
 
@@ -43,7 +44,7 @@ def _lines(run: Run, seconds: float) -> Iterator[str]:
         for (_, reason), count in monitor.dead.items():
             reasons[reason] += count
         counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
-        yield f"  dead letters ({counts}): {run.outlets[-1].url}"
+        yield f"  dead letters ({counts}): {safe_url(run.dead_letters)}"
     if run.state:
         yield f"  state: {run.state}"
     models = list(judged_models(monitor).items())

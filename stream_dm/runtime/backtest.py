@@ -13,17 +13,25 @@ from stream_dm.state.store import FolderStore
 _LOCAL_SCHEMES = ("file", "stdio", "generate")
 
 
+def live_streams(program: Program) -> list[str]:
+    """Those that the file reads over the network."""
+    return [name for name, found in program.connections.items() if found.reads and _is_networked(found)]
+
+
+def is_backtest(program: Program) -> bool:
+    sources = program.overrides.sources
+    return any(scheme_of(sources[name]) in _LOCAL_SCHEMES for name in live_streams(program) if name in sources)
+
+
 def isolated(program: Program, folder: Path, live_state: Path) -> Program:
     """If --from points a live stream at a file: the program with its network outputs sent to files in `folder`."""
     overrides = program.overrides
-    networked = {name: found for name, found in program.connections.items() if _is_networked(found)}
-    live = [name for name, found in networked.items() if found.reads]
-    if not any(scheme_of(overrides.sources[name]) in _LOCAL_SCHEMES for name in live if name in overrides.sources):
+    if not is_backtest(program):
         return program
-    if missing := [name for name in live if name not in overrides.sources]:
+    if missing := [name for name in live_streams(program) if name not in overrides.sources]:
         needed = " ".join(f"--from {name}=FILE" for name in missing)
         raise UsageError(f"This run is a backtest, so it reads no live source. Add {needed}.")
-    outputs = [name for name, found in networked.items() if not found.reads]
+    outputs = [name for name, found in program.connections.items() if not found.reads and _is_networked(found)]
     outputs += _written_in_production(program, live_state)
     files = {name: str(folder / f"{name.replace('/', '_')}.jsonl") for name in outputs}
     return replace(program, overrides=replace(overrides, sinks=files | dict(overrides.sinks)))

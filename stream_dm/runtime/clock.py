@@ -82,7 +82,7 @@ class Clock:
         self.time, self._silent, self._reach = max(self.time, time), bool(silent), _Reach(reach)
 
     def _take_in(self, inlet: Inlet, arrival: Arrival, dead: DeadLetters) -> None:
-        has_rows = any(part.rows.num_rows for part in arrival.parts)
+        has_rows = arrival.has_rows
         if has_rows and self._silent:
             for other in self.inlets:
                 other.watermarks.wake_all(arrival.wall)

@@ -4,19 +4,26 @@ A checkpoint is written only after every sink has the output of all steps up to 
 after it always suffice to make again whatever has not been delivered.
 """
 
+import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 from stream_dm.connector import Output, Position
+from stream_dm.errors import StreamDmError
 from stream_dm.runtime.outlets import Outlet
 from stream_dm.runtime.retry import Abandoned
 from stream_dm.state.checkpoint import LATEST, Checkpoint, save_checkpoint
 from stream_dm.state.journal import trim_journal
 from stream_dm.state.store import Store
+
+log = logging.getLogger("stream_dm")
 
 _QUEUED_STEPS = 256
 _QUEUED_BYTES = 16 << 20
@@ -35,6 +42,8 @@ class Computed:
     """Its journal entry; empty when there is no journal, or the step came from it."""
     outputs: Mapping[str, Output]
     positions: Mapping[str, Mapping[int, Position]]
+    awaited: bool = False
+    """Whether someone waits for it to be in the journal."""
 
     @property
     def size(self) -> int:
@@ -49,6 +58,15 @@ class _Save:
     done: Future[None]
 
 
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[[], None]
+    done: Future[None]
+
+
+_Item: TypeAlias = Computed | _Save | _Call
+
+
 class Delivery:
     """It owns the outlets, which are already open, and closes them."""
 
@@ -56,18 +74,19 @@ class Delivery:
         self.acknowledge: Callable[[str, Mapping[int, Position]], None] = lambda stream, positions: None
         self.checkpoint_seconds = 0.0
         """What writing the last checkpoint took."""
-        self._outlets, self._store, self._stop = outlets, store, stop
+        self.outlets, self._store, self._stop = outlets, store, stop
         self._changed = threading.Condition()
-        self._queue: deque[Computed | _Save] = deque()
+        self._queue: deque[_Item] = deque()
         self._queued_bytes = 0
         self._busy = False
         self._failure: BaseException | None = None
-        self._closing = threading.Event()
+        self.closing = threading.Event()
         self._deadline: float | None = None
         self._unjournaled: list[Computed] = []
         self._journaled_at = time.monotonic()
         self._saving: Future[None] | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._retirer = ThreadPoolExecutor(1, "retire")
         self._thread = threading.Thread(target=self._serve, name="deliver", daemon=True)
         self._thread.start()
 
@@ -84,6 +103,35 @@ class Delivery:
         with self._changed:
             self._enqueue(_Save(name, checkpoint, self._saving))
 
+    def call(self, function: Callable[[], None], patience: float = math.inf) -> None:
+        """Has the delivery thread call a function when all earlier steps are delivered, and waits for that."""
+        done: Future[None] = Future()
+        too_late = time.monotonic() + patience
+        with self._changed:
+            self._enqueue(_Call(function, done))
+            self._wait_until(
+                lambda: done.done() or ((time.monotonic() > too_late or self.closing.is_set()) and done.cancel())
+            )
+        if done.cancelled():
+            raise StreamDmError("A sink is not taking its output, so the engine cannot go on.")
+        done.result()
+
+    def flush(self) -> None:
+        """Waits until no sink has a backlog."""
+        for outlet in self.outlets:
+            self.call(partial(outlet.flush, self.closing))
+
+    def retire(self, outlet: Outlet) -> None:
+        """Closes one that is no longer among `outlets`, without making the others wait."""
+
+        def close() -> None:
+            try:
+                outlet.sink.close()
+            except StreamDmError as error:
+                log.warning("%s", error)
+
+        self._retirer.submit(close)
+
     def saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
@@ -93,7 +141,7 @@ class Delivery:
 
     def close(self) -> None:
         with self._changed:
-            self._closing.set()
+            self.closing.set()
             self._changed.notify_all()
             # Closing a sink may take long, as when it writes a Parquet file. Only one stuck in a write is left.
             self._changed.wait_for(lambda: not self._busy or self._failure, _GRACE)
@@ -101,10 +149,11 @@ class Delivery:
         if not stuck:
             self._thread.join()
         self._writer.shutdown()
+        self._retirer.shutdown()
         if self._failure and not isinstance(self._failure, Abandoned):
             raise self._failure
 
-    def _enqueue(self, item: Computed | _Save) -> None:
+    def _enqueue(self, item: _Item) -> None:
         self._queue.append(item)
         self._changed.notify_all()
 
@@ -127,26 +176,28 @@ class Delivery:
                 for item in items:
                     if isinstance(item, Computed):
                         self._unjournaled.append(item)
-                    else:
+                    elif isinstance(item, _Save):
                         self._begin_saving(item)
+                    else:
+                        self._answer(item)
                 if self._commit_is_due():
                     self._commit()
         except BaseException as error:
             self._fail(error)
         finally:
             try:
-                for outlet in self._outlets:
+                for outlet in self.outlets:
                     outlet.sink.close()
             except BaseException as error:
                 self._fail(error)
 
-    def _next_items(self) -> list[Computed | _Save]:
+    def _next_items(self) -> list[_Item]:
         """All that is queued: steps that gathered during one commit share the next."""
         with self._changed:
             self._busy = False
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._queue or self._closing.is_set())
-            items = [] if self._closing.is_set() else list(self._queue)
+            self._changed.wait_for(lambda: self._queue or self.closing.is_set())
+            items = [] if self.closing.is_set() else list(self._queue)
             self._queue.clear()
             self._queued_bytes, self._busy = 0, bool(items)
             self._changed.notify_all()
@@ -154,7 +205,7 @@ class Delivery:
 
     def _commit_is_due(self) -> bool:
         overdue = time.monotonic() - self._journaled_at > _JOURNAL_EVERY
-        return any(step.outputs or (overdue and step.positions) for step in self._unjournaled)
+        return any(step.outputs or step.awaited or (overdue and step.positions) for step in self._unjournaled)
 
     def _commit(self) -> None:
         steps, self._unjournaled = self._unjournaled, []
@@ -162,19 +213,29 @@ class Delivery:
         if self._store and entries:
             self._store.append(entries[0].number, [piece for step in entries for piece in step.entry])
         self._journaled_at = time.monotonic()
-        for outlet in self._outlets:
+        for outlet in self.outlets:
             if outputs := [step.outputs[outlet.name] for step in steps if outlet.name in step.outputs]:
-                outlet.write(outputs, self._closing)
+                outlet.write(outputs, self.closing)
         for step in steps:
             for stream, positions in step.positions.items():
                 self.acknowledge(stream, positions)
+
+    def _answer(self, call: _Call) -> None:
+        self._commit()
+        if call.done.set_running_or_notify_cancel():
+            try:
+                call.done.set_result(call.function())
+            except StreamDmError as error:
+                call.done.set_exception(error)
+        with self._changed:
+            self._changed.notify_all()
 
     def _begin_saving(self, save: _Save) -> None:
         assert self._store
         self._commit()
         self._store.end_segment()
-        sinks = {outlet.name.lower(): outlet.facts(self._closing) for outlet in self._outlets}
-        checkpoint = Checkpoint(save.checkpoint.facts | {"sinks": sinks}, save.checkpoint.state)
+        sinks = {outlet.name.lower(): outlet.facts(self.closing) for outlet in self.outlets}
+        checkpoint = replace(save.checkpoint, facts=save.checkpoint.facts | {"sinks": sinks})
         save.done.set_running_or_notify_cancel()
         self._writer.submit(self._write, self._store, _Save(save.name, checkpoint, save.done))
 

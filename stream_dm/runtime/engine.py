@@ -1,23 +1,24 @@
 """A plan as one state machine: the same steps give the same output. It does no input or output of its own."""
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
 from stream_dm.columns import TIMESTAMP
 from stream_dm.connector import Output
-from stream_dm.operators.base import BEGINNING, END, Batch
+from stream_dm.operators.base import BEGINNING, END, Batch, Reject
 from stream_dm.plan.physical import Node, Plan, Stream
 from stream_dm.runtime.clock import Clock, Ending
 from stream_dm.runtime.dead_letters import DeadLetters
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival
-from stream_dm.runtime.monitor import Monitor
+from stream_dm.runtime.monitor import Monitor, StreamCounters
 from stream_dm.state.base import State, nest
 from stream_dm.state.checkpoint import Checkpoint
 
@@ -33,11 +34,38 @@ class Step:
     """The first step of a process: what an earlier one knew of its partitions' ends no longer holds."""
 
 
+class Pending(Protocol):
+    """A step that has begun."""
+
+    def ready(self) -> bool: ...
+
+    def outputs(self) -> Mapping[str, Output]:
+        """Waits for them. Steps are asked in order."""
+
+
+@dataclass(frozen=True)
+class _Done:
+    result: Mapping[str, Output]
+
+    def ready(self) -> bool:
+        return True
+
+    def outputs(self) -> Mapping[str, Output]:
+        return self.result
+
+
 class Engine:
-    def __init__(self, plan: Plan) -> None:
+    steps_ahead = 0
+    """How many steps may have begun whose outputs are not yet known."""
+    workers = 0
+    """How many workers of a cluster share its work."""
+
+    def __init__(self, plan: Plan, hosted: Collection[Node] | None = None) -> None:
+        """`hosted` are the nodes that run in this process, if not all do."""
         self.plan = plan
+        self.hosted = frozenset(plan.nodes if hosted is None else hosted)
         self.monitor = Monitor(plan)
-        self.inlets = {stream.name: Inlet(stream, self.monitor.streams[stream.name]) for stream in plan.streams}
+        self.inlets = {stream.name: self._inlet(stream, self.monitor.streams[stream.name]) for stream in plan.streams}
         sharing: dict[int | str, list[Inlet]] = defaultdict(list)
         for name, inlet in self.inlets.items():
             sharing[name if inlet.stream.clock is None else inlet.stream.clock].append(inlet)
@@ -47,40 +75,46 @@ class Engine:
         self.step_number = 0
         self.finished = False
         """Whether the input was flushed and no record has come since."""
+        self._locks = {node: threading.Lock() for node in plan.nodes}
         # A batch is let go after its last reader, so that a long plan does not hold every stage at once.
         self._last_reader = {source: node for node in plan.nodes for source in node.inputs}
         for destination in plan.destinations:
             self._last_reader.pop(destination.input, None)
 
+    def begin(self, step: Step) -> Pending:
+        return _Done(self.step(step))
+
     def step(self, step: Step) -> dict[str, Output]:
         """Returns the output of each destination that has any, and the dead letters under DEAD_LETTERS."""
         started = time.perf_counter()
-        self.step_number += 1
-        if step.first:
-            for clock in self.clocks:
-                clock.forget_sources()
-        events = (arrival for name, arrival in step.arrivals.items() if not self.inlets[name].stream.primary_key)
-        if any(batch.num_rows for arrival in events for batch in arrival.fetch.records):
-            self.finished = False
         dead = DeadLetters()
-        batches: dict[Node | Stream, Batch] = {}
-        for clock in self.clocks:
-            released = clock.step(step.arrivals, step.ending, dead)
-            batches |= {self.inlets[name].stream: batch for name, batch in released.items()}
+        batches = self._release(step, dead)
         for node in self.plan.nodes:
-            self._run(node, batches, dead)
-        outputs = {
-            destination.name: Output(self.step_number, batch.rows, _event_times(batch))
-            for destination in self.plan.destinations
-            if len(batch := batches[destination.input])
-        }
-        if dead.counts:
-            rows = dead.rows()
-            outputs[DEAD_LETTERS] = Output(self.step_number, rows, pa.nulls(rows.num_rows, TIMESTAMP))
-            for cause, count in dead.counts.items():
-                self.monitor.dead[cause] += count
+            inputs = [batches[source] for source in node.inputs]
+            batches[node] = self.run(node, inputs, partial(dead.reject, node.statement))
+            for source in set(node.inputs):
+                if self._last_reader.get(source) is node:
+                    del batches[source]
+        outputs = self._outputs(self.step_number, batches, dead)
         self.monitor.count_step(time.perf_counter() - started)
         return outputs
+
+    def run(self, node: Node, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        started = time.perf_counter()
+        with self._locks[node]:
+            batch = node.operator.step(inputs, reject)
+        if watcher := self.watchers.get(node):
+            watcher(batch)
+        counters = self.monitor.nodes[node]
+        counters.rows_in += sum(map(len, inputs))
+        counters.rows_out += len(batch)
+        counters.state_bytes = node.operator.state_bytes()
+        counters.seconds += time.perf_counter() - started
+        return batch
+
+    def holding(self, node: Node) -> threading.Lock:
+        """While another thread holds it, the node's operator does not change."""
+        return self._locks[node]
 
     def behind(self) -> bool:
         """Whether another step has rows to release without any new input."""
@@ -90,42 +124,72 @@ class Engine:
         return not self.behind() and all(inlet.watermarks.ended() for inlet in self.inlets.values())
 
     def publish_statistics(self) -> None:
-        for node, counters in self.monitor.nodes.items():
-            counters.statistics = dict(node.operator.statistics())
+        for node in self.hosted:
+            with self._locks[node]:
+                self.monitor.nodes[node].statistics = dict(node.operator.statistics())
+
+    def facts(self) -> dict[str, Any]:
+        """What a checkpoint says of the streams and nodes."""
+        streams = {
+            name.lower(): inlet.facts()
+            | {"identity": stream_identity(inlet.stream), "table": bool(inlet.stream.primary_key)}
+            for name, inlet in self.inlets.items()
+        }
+        nodes = {
+            node.identity: {"statement": node.statement, "parts": node.parts, "table": holds_table(node)}
+            for node in self.plan.nodes
+            if node.identity
+        }
+        return {"streams": streams, "nodes": nodes}
 
     def snapshot(self) -> Checkpoint:
-        facts: dict[str, Any] = {"streams": {}, "nodes": {}}
-        state: State = {}
+        state = self.snapshot_nodes()
         for clock in self.clocks:
             for inlet in clock.inlets:
-                name = inlet.stream.name.lower()
-                facts["streams"][name] = inlet.facts() | {"identity": stream_identity(inlet.stream)}
-                facts["streams"][name]["table"] = bool(inlet.stream.primary_key)
-                state |= nest(f"stream/{name}", inlet.snapshot() | clock.snapshot())
-        for node in self.plan.nodes:
-            if node.identity:
-                facts["nodes"][node.identity] = {
-                    "statement": node.statement,
-                    "parts": node.parts,
-                    "table": holds_table(node),
-                }
-                state |= nest(f"node/{node.identity}", node.operator.snapshot())
-        return Checkpoint(facts, state)
+                state |= nest(f"stream/{inlet.stream.name.lower()}", inlet.snapshot() | clock.snapshot())
+        return Checkpoint(self.facts(), state)
 
-    def _run(self, node: Node, batches: dict[Node | Stream, Batch], dead: DeadLetters) -> None:
-        started = time.perf_counter()
-        inputs = [batches[source] for source in node.inputs]
-        batches[node] = node.operator.step(inputs, partial(dead.reject, node.statement))
-        if watcher := self.watchers.get(node):
-            watcher(batches[node])
-        for source in set(node.inputs):
-            if self._last_reader.get(source) is node:
-                del batches[source]
-        counters = self.monitor.nodes[node]
-        counters.rows_in += sum(map(len, inputs))
-        counters.rows_out += len(batches[node])
-        counters.state_bytes = node.operator.state_bytes()
-        counters.seconds += time.perf_counter() - started
+    def snapshot_nodes(self) -> State:
+        state: State = {}
+        for node in self.plan.nodes:
+            if node.identity and node in self.hosted:
+                with self._locks[node]:
+                    state |= nest(f"node/{node.identity}", node.operator.snapshot())
+        return state
+
+    def wanted(self, names: Collection[str]) -> Collection[str]:
+        """Which of a checkpoint's values this engine may need."""
+        return names
+
+    def _inlet(self, stream: Stream, counters: StreamCounters) -> Inlet:
+        return Inlet(stream, counters)
+
+    def _release(self, step: Step, dead: DeadLetters) -> dict[Node | Stream, Batch]:
+        """Takes in what has arrived, moves the clocks, and gives the rows that are due."""
+        self.step_number += 1
+        if step.first:
+            for clock in self.clocks:
+                clock.forget_sources()
+        if any(read.records for name, read in step.arrivals.items() if not self.inlets[name].stream.primary_key):
+            self.finished = False
+        batches: dict[Node | Stream, Batch] = {}
+        for clock in self.clocks:
+            released = clock.step(step.arrivals, step.ending, dead)
+            batches |= {self.inlets[name].stream: batch for name, batch in released.items()}
+        return batches
+
+    def _outputs(self, step: int, batches: Mapping[Node | Stream, Batch], dead: DeadLetters) -> dict[str, Output]:
+        outputs = {
+            destination.name: Output(step, batch.rows, _event_times(batch))
+            for destination in self.plan.destinations
+            if len(batch := batches[destination.input])
+        }
+        if dead.counts:
+            rows = dead.rows()
+            outputs[DEAD_LETTERS] = Output(step, rows, pa.nulls(rows.num_rows, TIMESTAMP))
+            for cause, count in dead.counts.items():
+                self.monitor.dead[cause] += count
+        return outputs
 
 
 def stream_identity(stream: Stream) -> str:

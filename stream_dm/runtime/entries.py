@@ -17,7 +17,7 @@ from stream_dm.runtime.intake import Arrival
 from stream_dm.runtime.reading import DECODE_THREADS, decode_ahead
 from stream_dm.runtime.retry import naming, until_available
 from stream_dm.state import codec
-from stream_dm.state.base import State
+from stream_dm.state.base import State, nest
 
 _STEPS_AHEAD = 3
 
@@ -35,16 +35,8 @@ def entry_of(step: Step, engine: Engine) -> list[memoryview]:
     reads: dict[str, Any] = {}
     records: State = {}
     for name, arrival in step.arrivals.items():
-        fetch = arrival.fetch
-        reads[name] = {
-            "wall": arrival.wall,
-            "positions": list(fetch.positions.items()),
-            "statuses": list(fetch.statuses.items()),
-            "rows": sum(batch.num_rows for batch in fetch.records),
-        }
-        if not engine.inlets[name].stream.source.replayable:
-            reads[name]["batches"] = len(fetch.records)
-            records |= {f"{name}/{number}": batch for number, batch in enumerate(fetch.records)}
+        reads[name], kept = arrival.journaled(engine.inlets[name].stream.source)
+        records |= nest(name, kept)
     facts = {"step": engine.step_number, "ending": step.ending, "first": step.first, "reads": reads}
     return codec.encode(facts, records)
 

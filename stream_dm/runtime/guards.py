@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from stream_dm.connector import Status
+from stream_dm.connector import Status, scheme_of
 from stream_dm.errors import StreamDmError
 from stream_dm.formats.layout import Layout
 from stream_dm.runtime.engine import Engine
@@ -27,15 +27,28 @@ _BAD_ROWS_WHEN_CAUGHT_UP = 20
 class InputGuard:
     """Watches the first records of a stream for a declaration that does not fit them."""
 
-    def __init__(self, inlet: Inlet, proven: bool) -> None:
-        """`proven` tells that an earlier run read the stream under the same declaration."""
+    def __init__(self, inlet: Inlet, proven: bool, stops: bool = True) -> None:
+        """`proven` tells that an earlier run read the stream under the same declaration. Unless it `stops` the run,
+        it warns once."""
         self._inlet = inlet
+        # Whoever may post a row must not be able to stop the engine with it.
+        self._stops = stops and scheme_of(inlet.stream.url) != "ingest"
         self._samples: list[pa.RecordBatch] | None = None if proven else []
-        self._doubted = False
+        self._doubted = self._warned = False
         self._bad_rows = 0
         self._first_bad = ""
 
     def check(self, arrival: Arrival) -> None:
+        try:
+            if not self._warned:
+                self._check(arrival)
+        except StreamDmError as doubt:
+            if self._stops:
+                raise
+            log.warning("%s", doubt)
+            self._warned = True
+
+    def _check(self, arrival: Arrival) -> None:
         statuses = set(arrival.fetch.statuses.values())
         records = [batch for batch in arrival.fetch.records if batch.num_rows]
         if self._samples is not None:
@@ -43,7 +56,7 @@ class InputGuard:
             self._audit(self._samples, statuses)
         for batch in records:
             self._check_header(batch)
-        if not self._inlet.has_good_rows and not any(part.rows.num_rows for part in arrival.parts):
+        if not self._inlet.has_good_rows and not arrival.has_rows:
             self._count_bad_rows(arrival, statuses)
 
     def _audit(self, samples: list[pa.RecordBatch], statuses: set[Status]) -> None:

@@ -61,7 +61,7 @@ class Inlet:
                 self.watermarks.raise_all(self.watermarks.wall + 1)
             self._refuse_unsorted_files()
         counters = self.counters
-        counters.rows += sum(batch.num_rows for batch in fetch.records)
+        counters.rows += arrival.records
         counters.lag, counters.progress = fetch.lag, fetch.progress
         counters.reachable = self.watermarks.reachable()
 

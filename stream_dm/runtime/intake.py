@@ -4,18 +4,20 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from stream_dm.columns import TIMESTAMP, Array, present, values
-from stream_dm.connector import Fetch
+from stream_dm.connector import Fetch, Source
 from stream_dm.formats.decoder import payloads
 from stream_dm.operators.base import Batch, Reason, Times
 from stream_dm.options import format_duration
 from stream_dm.plan.physical import METADATA, Stream
 from stream_dm.runtime.dead_letters import DeadLetters
 from stream_dm.runtime.records import Records
+from stream_dm.state.base import State
 
 _YEAR_ONE = -62_135_596_800_000_000
 
@@ -48,6 +50,28 @@ class Arrival:
     dead: DeadLetters
     seconds: float
     """What decoding took."""
+
+    @property
+    def records(self) -> int:
+        return sum(batch.num_rows for batch in self.fetch.records)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether any record was good."""
+        return any(part.rows.num_rows for part in self.parts)
+
+    def journaled(self, source: Source) -> tuple[dict[str, Any], State]:
+        """What it takes to make this read again: facts, and the records if the source cannot give them twice."""
+        fetch = self.fetch
+        facts = {
+            "wall": self.wall,
+            "positions": list(fetch.positions.items()),
+            "statuses": list(fetch.statuses.items()),
+            "rows": self.records,
+        }
+        if source.replayable:
+            return facts, {}
+        return facts | {"batches": len(fetch.records)}, {str(at): batch for at, batch in enumerate(fetch.records)}
 
 
 class Intake:

@@ -1,10 +1,12 @@
 """What a running engine shows of itself. The step loop writes it; the server and the terminal read it."""
 
 import bisect
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
+from stream_dm.connector import Sink
 from stream_dm.operators.base import BEGINNING, Reason
 from stream_dm.plan.physical import Node, Plan
 
@@ -43,8 +45,14 @@ class NodeCounters:
 @dataclass
 class SinkCounters:
     rows: int = 0
-    """Rows delivered."""
+    """Rows that the sink took."""
     reachable: bool = False
+    sink: Sink | None = None
+
+    @property
+    def backlog(self) -> int:
+        """How many of `rows` it has yet to deliver."""
+        return self.sink.backlog if self.sink else 0
 
 
 class Monitor:
@@ -67,6 +75,20 @@ class Monitor:
         """The longest that a checkpoint has held the step loop."""
         self.recovering = True
 
+    def carry_on(self, old: "Monitor", sinks: Mapping[str, SinkCounters]) -> None:
+        """Takes over the counts of the plan that this one follows. `sinks` are those of the open sinks."""
+        for name in self.streams.keys() & old.streams.keys():
+            vars(self.streams[name]).update(vars(old.streams[name]))
+        by_role = {role: old.nodes[node] for node, role in _roles(old.plan).items()}
+        self.nodes |= {node: by_role[role] for node, role in _roles(self.plan).items() if role in by_role}
+        for name in self.sinks:
+            self.sinks[name] = sinks[name]
+            if name in old.sinks and old.sinks[name] is not sinks[name]:
+                sinks[name].rows += old.sinks[name].rows
+        self.dead |= {cause: count for cause, count in old.dead.items() if count}
+        own = ("plan", "streams", "nodes", "sinks", "dead")
+        vars(self).update({name: value for name, value in vars(old).items() if name not in own})
+
     def count_step(self, seconds: float) -> None:
         self.steps += 1
         self.step_seconds += seconds
@@ -79,3 +101,13 @@ class Monitor:
         streams = [f"stream {name}" for name, counters in self.streams.items() if not counters.reachable]
         sinks = [f"sink {name}" for name, counters in self.sinks.items() if not counters.reachable]
         return [f"{name} is out of reach" for name in streams + sinks]
+
+
+def _roles(plan: Plan) -> dict[Node, object]:
+    """What a node is known by from one plan to the next."""
+    repeats: Counter[tuple[str, str]] = Counter()
+    roles: dict[Node, object] = {}
+    for node in plan.nodes:
+        repeats[node.statement, node.kind] += 1
+        roles[node] = node.identity or (node.statement, node.kind, repeats[node.statement, node.kind])
+    return roles

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from stream_dm.connector import Output, Resume, Sink, find_connector
 from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.plan.physical import Plan
 from stream_dm.runtime import dead_letters
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine
 from stream_dm.runtime.monitor import SinkCounters
@@ -30,7 +31,7 @@ _PATIENCE_IF_EXPENDABLE = 20.0
 DEAD_LETTER_FILE = "dead-letters.jsonl"
 
 
-@dataclass
+@dataclass(eq=False)
 class Outlet:
     name: str
     url: str
@@ -57,6 +58,7 @@ class Outlet:
         append = saved is not None and not going_on
         resume = Resume(self.identity, durable, (saved or {}).get("position"), last_step, append)
         self._patiently(lambda: self.sink.open(resume), stop)
+        self.counters.sink = self.sink
 
     def write(self, outputs: Sequence[Output], give_up: threading.Event) -> None:
         self._patiently(lambda: self.sink.write(outputs), give_up)
@@ -65,6 +67,9 @@ class Outlet:
             log.warning("%s is being reset, so up to %s rows that it still owed are left out.", self.title, rows)
         else:
             self.counters.rows += rows
+
+    def flush(self, give_up: threading.Event) -> None:
+        self._patiently(self.sink.flush, give_up)
 
     def facts(self, give_up: threading.Event) -> dict[str, Any]:
         position = self._patiently(self.sink.position, give_up)
@@ -90,13 +95,15 @@ class Outlet:
         return result
 
 
-def outlets_of(engine: Engine, dead_letter_url: str, dead_letter_options: Mapping[str, str]) -> list[Outlet]:
-    outlets = [
+def outlets_of(engine: Engine) -> list[Outlet]:
+    return [
         Outlet(destination.name, destination.url, destination.sink, engine.monitor.sinks[destination.name])
         for destination in engine.plan.destinations
     ]
-    dead_letter_sink = _dead_letter_sink(dead_letter_url, dead_letter_options)
-    return [*outlets, Outlet(DEAD_LETTERS, safe_url(dead_letter_url), dead_letter_sink, SinkCounters())]
+
+
+def dead_letter_outlet(url: str, options: Mapping[str, str]) -> Outlet:
+    return Outlet(DEAD_LETTERS, safe_url(url), _dead_letter_sink(url, options), SinkCounters())
 
 
 def open_outlets(
@@ -110,8 +117,9 @@ def open_outlets(
         opened.pop_all()
 
 
-def refuse_overwrites(outlets: Sequence[Outlet], inputs: Mapping[Path, str]) -> None:
-    """`inputs` gives what to call each file that the run reads."""
+def refuse_overwrites(outlets: Sequence[Outlet], plan: Plan, sql_file: str) -> None:
+    inputs = {path: f"the input of stream {stream.name}" for stream in plan.streams for path in stream.source.paths}
+    inputs[Path(sql_file)] = "the SQL file"
     taken = {_file_key(path): user for path, user in inputs.items()}
     for outlet in outlets:
         if outlet.sink.path:

@@ -1,4 +1,4 @@
-"""A SQL file with what the command line changes in it."""
+"""A SQL file, with what the command line changes in it and the edits made on a running engine."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,15 +9,21 @@ from typing import Any
 from sqlglot import exp
 
 from stream_dm.connector import scheme_of
+from stream_dm.errors import UsageError
 from stream_dm.plan.compile import compile_plan
+from stream_dm.plan.expressions import digest
 from stream_dm.plan.physical import Overrides, Plan
-from stream_dm.sql.errors import SqlError
-from stream_dm.sql.parser import parse_statements
+from stream_dm.sql.commands import Command, split_commands
+from stream_dm.sql.editing import applied
 from stream_dm.sql.secrets import MASK, is_secret_name, safe_url
 from stream_dm.sql.statements import CreateOutput, CreateStream
+from stream_dm.sql.tokens import statement_tokens
 
 # What --with and --reset call the dead letters' sink.
 DEAD_LETTERS_NAME = "dead_letters"
+
+# No option has this name.
+_URL = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,20 @@ class Connection:
     url: exp.Expr
     options: Mapping[str, exp.Expr]
 
+    @staticmethod
+    def of(command: Command) -> "Connection | None":
+        statement = command.statement
+        if not isinstance(statement, CreateStream | CreateOutput) or not statement.url:
+            return None
+        options = {name: setting.value for name, setting in statement.options.items()}
+        return Connection(isinstance(statement, CreateStream), statement.url, options)
+
+    def secrets(self) -> Iterator[tuple[str, exp.Expr, str]]:
+        """The strings that hold a secret: each one's option, itself, and its safe form."""
+        for name, literal in {_URL: self.url, **self.options}.items():
+            if (safe := _safe_option(name, literal.name)) != literal.name and "start" in literal.meta:
+                yield name, literal, safe
+
 
 @dataclass(frozen=True)
 class Program:
@@ -37,8 +57,13 @@ class Program:
     optimize: bool = True
     all_outputs: bool = False
     """Whether models compute even the columns that no query reads, as a report shows them."""
+    edits: Mapping[str, str] = field(default_factory=dict)
+    """The statements that were edited while running, with a hash of what the file had (empty for nothing)."""
 
-    def compile(self, until_end: bool = True) -> Plan:
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def compile(self, until_end: bool = True, may_be_idle: bool = True) -> Plan:
         """With `until_end` false, a query that emits only when its input ends is refused on a topic."""
         return compile_plan(
             self.text,
@@ -47,33 +72,69 @@ class Program:
             optimize=self.optimize,
             until_end=until_end,
             all_outputs=self.all_outputs,
+            may_be_idle=may_be_idle,
         )
 
     @cached_property
-    def connections(self) -> Mapping[str, Connection]:
-        """By lower-case statement name. Empty when the text does not parse, which `compile` reports."""
+    def commands(self) -> Mapping[str, Command]:
+        """By lower-case name. Empty when the text does not parse, which `compile` reports."""
         try:
-            statements = parse_statements(self.text)
-        except SqlError:
+            return {command.key: command for command in split_commands(self.text)}
+        except UsageError:
             return {}
-        return {
-            statement.name.name.lower(): Connection(
-                isinstance(statement, CreateStream),
-                statement.url,
-                {name: setting.value for name, setting in statement.options.items()},
-            )
-            for statement in statements
-            if isinstance(statement, CreateStream | CreateOutput) and statement.url
-        }
+
+    @cached_property
+    def connections(self) -> Mapping[str, Connection]:
+        return {key: found for key, command in self.commands.items() if (found := Connection.of(command))}
+
+    def settings(self, name: str) -> dict[str, str]:
+        """A statement's options as they are written, after what the command line changes."""
+        written = self.connections[name].options if name in self.connections else {}
+        return {option: value.sql() for option, value in written.items()} | dict(self.overrides.options.get(name, {}))
+
+    def url(self, name: str) -> str:
+        """As written, or as the command line changes it."""
+        connection = self.connections.get(name)
+        redirected = self.overrides.sources if connection and connection.reads else self.overrides.sinks
+        return redirected.get(name, connection.url.name if connection else "-")
+
+    def shown(self, name: str) -> str:
+        """A statement's text, without secrets."""
+        command, connection = self.commands[name.lower()], self.connections.get(name.lower())
+        secrets = connection.secrets() if connection else ()
+        return _with_strings(command.text, command.start, [(literal, safe) for _, literal, safe in secrets])
+
+    def edited(self, sql: str) -> "Program":
+        """After CREATE and DROP statements. A secret that is masked as in `shown` stays what it was."""
+        changes = [self._unmasked(change) for change in split_commands(sql)]
+        commands = applied(self.commands, changes)
+        changed = {change.key for change in changes if commands.get(change.key) is not self.commands.get(change.key)}
+        edits = {key: self._fingerprint(key) for key in changed} | dict(self.edits)
+        dropped = self.commands.keys() - commands.keys()
+        kept = ({key: given[key] for key in given.keys() - dropped} for given in asdict(self.overrides).values())
+        return replace(
+            self,
+            text="".join(f"{command.text};\n" for command in commands.values()),
+            overrides=Overrides(*kept),
+            edits={key: original for key, original in edits.items() if original or key in commands},
+        )
+
+    def with_edits(self, stored: Mapping[str, Any]) -> "Program":
+        """The file, with the edits of a stored program whose statements it has not changed since."""
+        standing = [key for key, original in stored.get("edits", {}).items() if original == self._fingerprint(key)]
+        if not standing:
+            return self
+        old = Program(stored["text"], self.file_name).commands
+        drops = [f"DROP {exp.to_identifier(key, quoted=True).sql()}" for key in standing if key not in old]
+        creates = [_replacing(command) for key, command in old.items() if key in standing]
+        return self.edited(";\n".join(drops + creates))
 
     def stored(self) -> dict[str, Any]:
         """The form that a checkpoint holds: all that replaying needs, but for secrets."""
-        text = self.text
-        for start, end, safe in sorted(self._secret_literals(), reverse=True):
-            text = text[:start] + exp.Literal.string(safe).sql() + text[end:]
+        secrets = [(literal, safe) for found in self.connections.values() for _, literal, safe in found.secrets()]
         sources, sinks, options = asdict(self.overrides).values()
         return {
-            "text": text,
+            "text": _with_strings(self.text, 0, secrets),
             "file_name": self.file_name,
             "sources": {name: safe_url(url) for name, url in sources.items()},
             "sinks": {name: safe_url(url) for name, url in sinks.items()},
@@ -81,17 +142,20 @@ class Program:
                 name: {option: _safe_option(option, value) for option, value in settings.items()}
                 for name, settings in options.items()
             },
-        }
+        } | ({"edits": dict(self.edits)} if self.edits else {})
 
     def earlier(self, stored: dict[str, Any]) -> "Program":
         """The program that a checkpoint was written under, reaching its servers the way this one does."""
         if stored == self.stored():
             return self
-        old = Program(stored["text"], stored["file_name"], Overrides(stored["sources"], stored["sinks"]))
+        overrides = Overrides(stored["sources"], stored["sinks"])
+        old = Program(stored["text"], stored["file_name"], overrides, edits=stored.get("edits", {}))
         sources, sinks, options = dict(stored["sources"]), dict(stored["sinks"]), dict(stored["options"])
         for name in old.connections.keys() & self.connections.keys():
-            url = self._url(name)
-            if scheme_of(url) != "file" and _without_host(safe_url(url)) == _without_host(old._url(name)):
+            url = self.url(name)
+            moved_by_an_edit = name in old.edits and safe_url(url) != old.url(name)
+            alike = _without_host(safe_url(url)) == _without_host(old.url(name))
+            if scheme_of(url) != "file" and alike and not moved_by_an_edit:
                 (sources if old.connections[name].reads else sinks)[name] = url
                 options[name] = options.get(name, {}) | self._client_options(name)
         return replace(old, overrides=Overrides(sources, sinks, options))
@@ -100,21 +164,40 @@ class Program:
         """Whether this run was told to go on without messages that the stream has lost."""
         return "skip_gaps" in self.overrides.options.get(stream.lower(), {})
 
-    def _url(self, name: str) -> str:
-        redirected = self.overrides.sources if self.connections[name].reads else self.overrides.sinks
-        return redirected.get(name, self.connections[name].url.name)
+    def _fingerprint(self, key: str) -> str:
+        """It does not change with layout, comments or a new password."""
+        if key not in self.commands:
+            return ""
+        return digest([token.text for tokens in statement_tokens(self.shown(key)) for token in tokens])
+
+    def _unmasked(self, change: Command) -> Command:
+        old, new = self.connections.get(change.key), Connection.of(change)
+        if not old or not new or safe_url(old.url.name) != safe_url(new.url.name):
+            return change
+        written = {_URL: new.url, **new.options}
+        masked = [
+            (written[name], literal.name)
+            for name, literal, safe in old.secrets()
+            if name in written and written[name].name == safe
+        ]
+        return split_commands(_with_strings(change.text, change.start, masked))[0] if masked else change
 
     def _client_options(self, name: str) -> dict[str, str]:
         written = {option: value.name for option, value in self.connections[name].options.items()}
         options = written | dict(self.overrides.options.get(name, {}))
         return {option: value for option, value in options.items() if value and _of_the_client(option)}
 
-    def _secret_literals(self) -> Iterator[tuple[int, int, str]]:
-        for connection in self.connections.values():
-            hidden = [(value, _safe_option(name, value.name)) for name, value in connection.options.items()]
-            for literal, safe in [(connection.url, safe_url(connection.url.name)), *hidden]:
-                if safe != literal.name and "start" in literal.meta:
-                    yield literal.meta["start"], literal.meta["end"] + 1, safe
+
+def _replacing(create: Command) -> str:
+    return create.text if create.replaces else f"CREATE OR REPLACE{create.text[len('CREATE') :]}"
+
+
+def _with_strings(text: str, start: int, changes: list[tuple[exp.Expr, str]]) -> str:
+    """`text` begins at offset `start` of the SQL that the literals were parsed from."""
+    for literal, value in sorted(changes, key=lambda change: -change[0].meta["start"]):
+        before, after = text[: literal.meta["start"] - start], text[literal.meta["end"] + 1 - start :]
+        text = before + exp.Literal.string(value).sql() + after
+    return text
 
 
 def _of_the_client(option: str) -> bool:

@@ -5,8 +5,12 @@ import time
 from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 from stream_dm.connector import Fetch, Position, Status
+from stream_dm.errors import StreamDmError
+from stream_dm.plan.physical import Stream
+from stream_dm.runtime.guards import InputGuard
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival, Intake
 from stream_dm.runtime.retry import naming
@@ -36,96 +40,201 @@ def decode_ahead(pool: ThreadPoolExecutor, intake: Intake, fetch: Fetch, wall: i
     return done
 
 
-class Readers:
+def reads_in_turn(stream: Stream) -> bool:
+    """Without event time to order them, files are read one after the other, whatever the step size."""
+    return not stream.source.live and (stream.time is None or stream.clock is None)
+
+
+class Input(Protocol):
+    """Open sources, as the step loop sees them."""
+
+    def start(self) -> None: ...
+
+    def take(self) -> dict[str, Arrival]:
+        """The next read of each stream that has one; nothing if none comes within a moment."""
+
+    def wake(self) -> None:
+        """Makes `take` return."""
+
+    def pause(self, paused: Mapping[str, frozenset[int]], crowded: bool) -> None: ...
+
+    def acknowledge(self, stream: str, positions: Mapping[int, Position]) -> None:
+        """Called from the delivery thread."""
+
+    def close(self) -> None: ...
+
+
+class Readers(Input):
     """One thread for each stream. It owns the source, which is already open, and closes it."""
 
-    def __init__(self, inlets: Collection[Inlet], step_rows: int) -> None:
+    def __init__(self, inlets: Collection[Inlet], step_rows: int, doubted: bool) -> None:
         self._changed = threading.Condition()
         self._pool = ThreadPoolExecutor(DECODE_THREADS, "decode")
-        self._readers = {inlet.stream.name: _Reader(inlet, step_rows, self._changed, self._pool) for inlet in inlets}
-        self._loading: dict[str, set[int]] = {inlet.stream.name: set() for inlet in inlets if inlet.stream.primary_key}
+        self._step_rows = step_rows
+        self._woken = False
+        self._readers = {inlet.stream.name: self._reader(inlet) for inlet in inlets}
+        self._trials: dict[Inlet, _Reader] = {}
+        self._guards = {inlet.stream.name: InputGuard(inlet, inlet.has_good_rows and not doubted) for inlet in inlets}
+        self.loading: dict[str, set[int]] = {inlet.stream.name: set() for inlet in inlets if inlet.stream.primary_key}
         """The tables not yet read to their end, with the partitions that are."""
+
+    def start(self) -> None:
         for reader in self._readers.values():
             reader.start()
 
-    def take(self) -> dict[str, Arrival]:
-        """The next read of each stream that has one; nothing if none comes within a moment.
-
-        Until every table is loaded, only tables are taken.
-        """
-        wanted = {name: self._readers[name] for name in self._loading or self._readers}
+    def take(self, seconds: float = _QUIET_TICK * 2, only_tables: bool = False) -> dict[str, Arrival]:
+        """Until every table is loaded, only tables are taken."""
+        wanted = {
+            name: self._readers[name] for name in (self.loading if self.loading or only_tables else self._readers)
+        }
         with self._changed:
-            self._changed.wait_for(lambda: any(reader.ready for reader in wanted.values()), _QUIET_TICK * 2)
+            self._changed.wait_for(lambda: self._woken or any(reader.ready for reader in wanted.values()), seconds)
             reads = {name: reader.ready.popleft() for name, reader in wanted.items() if reader.ready}
+            self._woken = False
             self._changed.notify_all()
-        arrivals = {name: read.result() for name, read in reads.items()}
-        for name in self._loading.keys() & arrivals.keys():
+        arrivals = {name: wanted[name].arrival(*read) for name, read in reads.items()}
+        for name, arrival in arrivals.items():
+            self._guards[name].check(arrival)
+        for name in self.loading.keys() & arrivals.keys():
             statuses = arrivals[name].fetch.statuses
-            self._loading[name] |= {key for key in statuses if statuses[key] in (Status.CAUGHT_UP, Status.ENDED)}
-            if statuses and self._loading[name] >= statuses.keys():
-                del self._loading[name]
+            self.loading[name] |= {key for key in statuses if statuses[key] in (Status.CAUGHT_UP, Status.ENDED)}
+            if statuses and self.loading[name] >= statuses.keys():
+                del self.loading[name]
         return arrivals
+
+    def wake(self) -> None:
+        with self._changed:
+            self._woken = True
+            self._changed.notify_all()
 
     def pause(self, paused: Mapping[str, frozenset[int]], crowded: bool) -> None:
         with self._changed:
-            for name, partitions in paused.items():
-                self._readers[name].paused, self._readers[name].crowded = partitions, crowded
+            for name in paused.keys() & self._readers.keys():
+                self._readers[name].paused, self._readers[name].crowded = paused[name], crowded
             self._changed.notify_all()
 
     def acknowledge(self, stream: str, positions: Mapping[int, Position]) -> None:
-        with self._changed:
-            self._readers[stream].processed.update(positions)
+        if not (reader := self._readers.get(stream)):
+            return
+        if reader.source.senders_wait:
+            reader.source.acknowledge(positions)
+        else:
+            with self._changed:
+                reader.processed.update(positions)
 
-    def close(self) -> None:
+    def try_out(self, inlet: Inlet, state_id: str, until_end: bool, seconds: float) -> None:
+        """Starts on a stream that an edit adds, and raises unless its first read is sound. `adopt` takes it on."""
+        self._trials[inlet] = reader = self._reader(inlet)
+        inlet.open_source(state_id, until_end)
+        reader.start()
+        guard, deadline = InputGuard(inlet, proven=False), time.monotonic() + seconds
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: reader.looked_at < len(reader.ready), deadline - time.monotonic())
+                if time.monotonic() > deadline:
+                    raise StreamDmError(f"{inlet.stream.url} is out of reach. Nothing was changed.")
+                read = reader.ready[reader.looked_at]
+                reader.looked_at += 1
+                self._changed.notify_all()
+            arrival = reader.arrival(*read)
+            guard.check(arrival)
+            statuses = set(arrival.fetch.statuses.values())
+            if arrival.records or (statuses and statuses <= {Status.CAUGHT_UP, Status.ENDED}):
+                reader.looked_at = 0
+                return
+
+    def abandon_trials(self) -> None:
+        self._stop(self._trials.values())
+        self._trials = {}
+
+    def adopt(self, inlets: Collection[Inlet]) -> None:
+        """Goes on under an edited plan, each of whose streams has a source that is being read or was tried out."""
+        running = {reader.source: reader for reader in self._readers.values()}
+        loading = {self._readers[name].source: partitions for name, partitions in self.loading.items()}
+        loading |= {inlet.stream.source: set() for inlet in self._trials if inlet.stream.primary_key}
+        readers = {inlet: self._trials.pop(inlet, None) or running.pop(inlet.stream.source) for inlet in inlets}
         with self._changed:
-            for reader in self._readers.values():
+            for inlet, reader in readers.items():
+                reader.serve(inlet)
+            for reader in running.values():
                 reader.stopping = True
             self._changed.notify_all()
-        for reader in self._readers.values():
-            reader.join(timeout=5)
+        self._readers = {inlet.stream.name: reader for inlet, reader in readers.items()}
+        self._guards = {inlet.stream.name: InputGuard(inlet, proven=False, stops=False) for inlet in inlets}
+        self.loading = {name: loading[own.source] for name, own in self._readers.items() if own.source in loading}
+
+    def close(self) -> None:
+        self._stop([*self._readers.values(), *self._trials.values()])
         self._pool.shutdown(cancel_futures=True)
+
+    def _reader(self, inlet: Inlet) -> "_Reader":
+        return _Reader(inlet, self._step_rows, self._changed, self._pool)
+
+    def _stop(self, readers: Collection["_Reader"]) -> None:
+        with self._changed:
+            for reader in readers:
+                reader.stopping = True
+            self._changed.notify_all()
+        for reader in readers:
+            if reader.ident:
+                reader.join(timeout=5)
+            else:
+                reader.source.close()
 
 
 class _Reader(threading.Thread):
     def __init__(self, inlet: Inlet, step_rows: int, changed: threading.Condition, pool: ThreadPoolExecutor) -> None:
         super().__init__(name=f"read {inlet.stream.name}", daemon=True)
-        self.ready: deque[Future[Arrival]] = deque()
+        self.ready: deque[tuple[Intake, Future[Arrival]]] = deque()
+        self.looked_at = 0
+        """How many of `ready` a trial has seen, which leaves room for as many more."""
         self.paused: frozenset[int] = frozenset()
         self.crowded = False
         self.processed: dict[int, Position] = {}
         self.stopping = False
-        self._stream_name, self._source, self._intake = inlet.stream.name, inlet.stream.source, inlet.intake
+        self.source = inlet.stream.source
         self._step_rows, self._changed, self._pool = step_rows, changed, pool
-        # Without event time to order them, files are read one after the other, whatever the step size.
-        self._in_turn = not self._source.live and (inlet.stream.time is None or inlet.stream.clock is None)
         self._unfinished: list[int] | None = None
         self._last_rows = time.monotonic()
+        self.serve(inlet)
+
+    def serve(self, inlet: Inlet) -> None:
+        self._stream_name, self._intake = inlet.stream.name, inlet.intake
+        self._in_turn = reads_in_turn(inlet.stream)
+
+    def arrival(self, decoded_by: Intake, read: Future[Arrival]) -> Arrival:
+        """What was decoded before an edit is decoded again."""
+        arrival = read.result()
+        return arrival if decoded_by is self._intake else self._intake.admit(arrival.fetch, arrival.wall)
 
     def run(self) -> None:
         try:
             while self._wait_for_room():
                 self._acknowledge()
-                self._offer(self._read())
+                intake = self._intake
+                self._offer(intake, self._read(intake))
             self._acknowledge()
         except BaseException as error:
             failed: Future[Arrival] = Future()
             failed.set_exception(error)
-            self._offer(failed)
+            self._offer(self._intake, failed)
         finally:
-            self._source.close()
+            self.source.close()
 
     def _wait_for_room(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self.stopping or (len(self.ready) < _READS_AHEAD and self._may_read()))
+            self._changed.wait_for(lambda: self.stopping or self._may_read())
             return not self.stopping
 
     def _may_read(self) -> bool:
+        if len(self.ready) >= _READS_AHEAD + self.looked_at:
+            return False
         return self._unfinished is None or not self._left_alone().issuperset(self._unfinished)
 
     def _left_alone(self) -> frozenset[int]:
         return frozenset((self._unfinished or [])[1:]) if self._in_turn else self.paused
 
-    def _read(self) -> Future[Arrival]:
+    def _read(self, intake: Intake) -> Future[Arrival]:
         paused: Collection[int] = self._left_alone()
         rows = self._step_rows
         if self._unfinished is None and self._in_turn:
@@ -134,20 +243,20 @@ class _Reader(threading.Thread):
             rows = min(rows, _SHORT_READ)
         quiet = time.monotonic() - self._last_rows > _QUIET_AFTER
         with naming(self._stream_name):
-            fetch = self._source.read(rows, _QUIET_TICK if quiet else _BUSY_TICK, paused)
+            fetch = self.source.read(rows, _QUIET_TICK if quiet else _BUSY_TICK, paused)
         if fetch.records:
             self._last_rows = time.monotonic()
         if fetch.statuses:
             self._unfinished = sorted(key for key, status in fetch.statuses.items() if status != Status.ENDED)
-        return decode_ahead(self._pool, self._intake, fetch, wall_clock())
+        return decode_ahead(self._pool, intake, fetch, wall_clock())
 
-    def _offer(self, read: Future[Arrival]) -> None:
+    def _offer(self, intake: Intake, read: Future[Arrival]) -> None:
         with self._changed:
-            self.ready.append(read)
+            self.ready.append((intake, read))
             self._changed.notify_all()
 
     def _acknowledge(self) -> None:
         with self._changed:
             positions, self.processed = self.processed, {}
         if positions:
-            self._source.acknowledge(positions)
+            self.source.acknowledge(positions)

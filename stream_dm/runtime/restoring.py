@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,10 +30,27 @@ class Kept:
     """With the identity that each one's state was saved under."""
     streams: frozenset[str]
     sinks: frozenset[str]
+    lost: frozenset[str] = frozenset()
+    """The statements that lose some state."""
 
 
-def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str], reload_tables: bool = False) -> Kept:
-    """Refuses an edit that would throw state away, unless `reset` names the statements (in lower case).
+class StateWouldBeLost(UsageError):
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(
+            f"This edit would throw away saved state of: {', '.join(names)}. To go on without it, run once "
+            f"with {' '.join(f'--reset {name}' for name in names)}. All other state is kept."
+        )
+        self.names = names
+
+
+def what_is_kept(
+    plan: Plan,
+    saved: Checkpoint,
+    reset: Collection[str],
+    reload_tables: bool = False,
+    confirmed: Collection[str] = (),
+) -> Kept:
+    """Refuses an edit that would throw state away, unless `reset` or `confirmed` names the statements (in lower case).
 
     Resetting an edited statement drops just the state that no longer fits. Resetting any other drops all of it.
     """
@@ -44,21 +61,20 @@ def what_is_kept(plan: Plan, saved: Checkpoint, reset: Collection[str], reload_t
     heirs = inherited(plan.nodes, old_nodes)
     streams = {stream.name.lower(): stream_identity(stream) for stream in plan.streams}
     edited = {old["statement"].lower() for key, old in old_nodes.items() if not is_carried_on(key, old["parts"], heirs)}
-    edited |= {name for name, old in old_streams.items() if streams.get(name) != old["identity"]}
+    moved = {name for name, old in old_streams.items() if streams.get(name) != old["identity"]}
+    edited |= moved
     sinks = {destination.name.lower() for destination in plan.destinations}
     known = {*edited, *streams, *sinks, *(node.statement.lower() for node in plan.nodes), DEAD_LETTERS_NAME}
     for name in set(reset) - known:
         raise UsageError(f"--reset {name}: no statement of that name has state.{did_you_mean(name, known)}")
-    if unconfirmed := sorted(edited - set(reset)):
-        raise UsageError(
-            f"This edit would throw away saved state of: {', '.join(unconfirmed)}. To go on without it, run once "
-            f"with {' '.join(f'--reset {name}' for name in unconfirmed)}. All other state is kept."
-        )
+    if unconfirmed := sorted(edited - {*reset, *confirmed}):
+        raise StateWouldBeLost(unconfirmed)
     afresh = set(reset) - edited
     return Kept(
         {node: identity for node, identity in heirs.items() if node.statement.lower() not in afresh},
-        frozenset(old_streams.keys() - set(reset)),
+        frozenset(old_streams.keys() - {*reset, *moved}),
         frozenset(name for name in saved.facts["sinks"] if (name or DEAD_LETTERS_NAME) not in reset),
+        frozenset({*edited, *reset}),
     )
 
 
@@ -66,7 +82,7 @@ def restore(engine: Engine, saved: Checkpoint, kept: Kept) -> None:
     engine.step_number = saved.facts["step"]
     events = {stream.name.lower() for stream in engine.plan.streams if not stream.primary_key}
     engine.finished = saved.facts["finished"] and kept.streams >= events
-    _restore_nodes(kept.nodes, saved)
+    _restore_nodes(engine, kept.nodes, saved)
     for clock in engine.clocks:
         # Time cannot go back for an operator that keeps its state, even if its stream is read anew.
         time_goes_on = any(_runs_on(node, clock) for node in kept.nodes)
@@ -86,7 +102,7 @@ def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     # What the other run told of never reached this run's readers, so alerts and metrics start afresh.
     cold = [node for node in engine.plan.nodes if node not in kept.nodes and node.kind not in ("alert", "metric")]
     nodes = inherited(cold, usable)
-    _restore_nodes(nodes, source)
+    _restore_nodes(engine, nodes, source)
     for clock in engine.clocks:
         if not any(_runs_on(node, clock) for node in nodes):
             continue
@@ -105,7 +121,8 @@ def warm(engine: Engine, source: Checkpoint, kept: Kept) -> list[str]:
     return list(dict.fromkeys(node.statement for node in nodes))
 
 
-def _restore_nodes(heirs: Mapping[Node, str], saved: Checkpoint) -> None:
+def _restore_nodes(engine: Engine, heirs: Mapping[Node, str], saved: Checkpoint) -> None:
+    heirs = {node: identity for node, identity in heirs.items() if node in engine.hosted}
     takers = Counter(heirs.values())
     for node, identity in heirs.items():
         state = unnest(f"node/{identity}", saved.state)

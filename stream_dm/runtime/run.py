@@ -4,34 +4,46 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from stream_dm.errors import UsageError
+from stream_dm.plan.physical import Plan
 from stream_dm.runtime import backtest
 from stream_dm.runtime.clock import Ending
+from stream_dm.runtime.control import Control, Edit
 from stream_dm.runtime.delivery import Delivery
-from stream_dm.runtime.engine import Engine, Step
-from stream_dm.runtime.guards import InputGuard, default_max_state, state_over_limit
-from stream_dm.runtime.outlets import DEAD_LETTER_FILE, open_outlets, outlets_of, refuse_overwrites
+from stream_dm.runtime.editing import Editor
+from stream_dm.runtime.engine import Engine
+from stream_dm.runtime.guards import default_max_state
+from stream_dm.runtime.loop import Loop
+from stream_dm.runtime.monitor import Monitor
+from stream_dm.runtime.outlets import (
+    DEAD_LETTER_FILE,
+    Outlet,
+    dead_letter_outlet,
+    open_outlets,
+    outlets_of,
+    refuse_overwrites,
+)
 from stream_dm.runtime.program import Program
-from stream_dm.runtime.reading import Readers
-from stream_dm.runtime.recovery import recover
-from stream_dm.runtime.restoring import NOTHING_SAVED, Kept, restore, warm, what_is_kept
+from stream_dm.runtime.reading import Input, Readers
+from stream_dm.runtime.recovery import Recovery
+from stream_dm.runtime.restoring import NOTHING_SAVED, Kept
 from stream_dm.runtime.retry import Abandoned
+from stream_dm.runtime.site import Site, Terms, Venue
 from stream_dm.runtime.stepper import Stepper
 from stream_dm.state import row_log
-from stream_dm.state.checkpoint import BEFORE_FLUSH, Checkpoint, load_checkpoint
+from stream_dm.state.checkpoint import checkpoint_facts, load_checkpoint
 from stream_dm.state.store import Store, open_store
 
 log = logging.getLogger("stream_dm")
 
 HOME = Path(".stream-dm")
 STEP_ROWS = 65_536
-_PUBLISH_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ class RunOptions:
     max_state: int | None = None
     checkpoint_every: float | None = None
     """Seconds; None lets the engine choose."""
+    forget_edits: bool = False
+    serves: bool = False
+    """Whether it was given an address, so that statements may come later."""
+    venue: Venue = field(default_factory=Venue)
 
 
 class Run:
@@ -54,31 +70,39 @@ class Run:
 
     def __init__(self, program: Program, options: RunOptions) -> None:
         self._options = options
+        self._reset = options.reset
         self._stop = threading.Event()
         self._store: Store | None = None
-        self._edited = self.interrupted = False
+        self.interrupted = False
+        self.prepare: Callable[[Engine], None] = lambda engine: None
+        """Is shown the engine before its first step."""
         name = Path(program.file_name).name
         self.state = options.state
         self._started = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        self._program = backtest.isolated(program, self._folder(name), HOME / name)
-        self.engine = Engine(self._program.compile(options.until_end and not options.state))
-        self.monitor = self.engine.monitor
-        sources = [stream.source for stream in self.engine.plan.streams]
-        remote = any(source.remote for source in sources)
-        self.follows = remote and not options.until_end
+        self._is_backtest = backtest.is_backtest(program)
+        self._file = backtest.isolated(program, self._folder(name), HOME / name)
+        waits = options.serves or bool(backtest.live_streams(program))
+        plan = self._compile(self._file, may_be_idle=waits and not options.until_end and not self._is_backtest)
+        self.control = Control(self._file, Engine(plan), spread=options.venue.workers > 0)
+        self._unused: Engine | None = self.engine
+        remote = any(stream.source.remote for stream in plan.streams)
+        self.follows = (remote or (waits and not plan.streams)) and not options.until_end
         """Whether it is a service that runs until it is stopped."""
         if self.follows and not self.state:
             self.state = str(HOME / name)
-        self._leaves_open = remote and options.until_end and self.state is not None
+        leaves_open = remote and options.until_end and self.state is not None
+        self._ending = Ending.CLOSE if self.follows else Ending.HOLD if leaves_open else Ending.RELEASE
         self._files = self._folder(name)
         self.dead_letters = options.dead_letters or str(self._files / DEAD_LETTER_FILE)
-        self.outlets = outlets_of(self.engine, self.dead_letters, options.dead_letter_options)
-        inputs = {
-            path: f"the input of stream {stream.name}"
-            for stream in self.engine.plan.streams
-            for path in stream.source.paths
-        }
-        refuse_overwrites(self.outlets, inputs | {Path(program.file_name): "the SQL file"})
+        self._outlets()
+
+    @property
+    def engine(self) -> Engine:
+        return self.control.engine
+
+    @property
+    def monitor(self) -> Monitor:
+        return self.control.engine.monitor
 
     def stop(self) -> None:
         """Asks for a checkpoint and an end, with windows left open. Safe from any thread or signal handler."""
@@ -91,34 +115,17 @@ class Run:
             if self.state:
                 self._store = stack.enter_context(closing(open_store(self.state)))
                 self._store.own()
+                self._files.mkdir(parents=True, exist_ok=True)
+                row_log.spill_to(self._files)
             yield
 
     def execute(self) -> None:
         self.interrupted = True
-        with suppress(Abandoned), ExitStack() as stack:
-            store = self._store
-            saved, kept = self._take_over(store)
-            state_id = saved.facts.get("id") or uuid.uuid4().hex[:16]
-            with ExitStack() as opening:
-                # Sources go first: a missing input must not cost the output of an earlier run.
-                for inlet in self.engine.inlets.values():
-                    opening.callback(inlet.stream.source.close)
-                    inlet.open_source(state_id, self._options.until_end)
-                delivery = self._open_sinks(store, saved, kept)
-                stack.callback(delivery.close)
-                facts = {"id": state_id, "program": self._program.stored()}
-                stepper = Stepper(self.engine, delivery, facts if store else None)
-                if not self._resumes_unchanged(saved, kept):
-                    stepper.settle()
-                opening.pop_all()
-            del saved
-            readers = stack.enter_context(
-                closing(Readers(self.engine.inlets.values(), self._options.step_rows or STEP_ROWS))
-            )
-            delivery.acknowledge = readers.acknowledge
-            stack.callback(self.engine.publish_statistics)
-            self.monitor.recovering = False
-            self._step_until_done(readers, stepper, delivery)
+        with suppress(Abandoned):
+            self._options.venue.host(self._attempt, self.state)
+
+    def _compile(self, program: Program, may_be_idle: bool = True) -> Plan:
+        return program.compile(self._options.until_end and not self._options.state, may_be_idle)
 
     def _folder(self, name: str) -> Path:
         """Where dead letters and a backtest's outputs go: with the state, or apart from every other run's."""
@@ -126,94 +133,118 @@ class Run:
             return HOME / name if "://" in self.state else Path(self.state)
         return HOME / "runs" / f"{Path(name).stem}-{self._started}"
 
-    def _take_over(self, store: Store | None) -> tuple[Checkpoint, Kept]:
-        options, saved = self._options, None
-        if store:
-            self._files.mkdir(parents=True, exist_ok=True)
-            row_log.spill_to(self._files)
-            saved = recover(store, self._program, options.dead_letter_options, options.reset, self._stop)
-        saved = saved or NOTHING_SAVED
-        self._edited = saved.facts.get("program") != self._program.stored() or bool(options.reset)
+    def _outlets(self) -> list[Outlet]:
+        outlets = [*outlets_of(self.engine), dead_letter_outlet(self.dead_letters, self._options.dead_letter_options)]
+        refuse_overwrites(outlets, self.engine.plan, self._file.file_name)
+        return outlets
+
+    def _attempt(self) -> None:
+        """All from the saved state on. A cluster that has lost a worker comes here again."""
+        options, store = self._options, self._store
+        self.monitor.recovering = True
+        saved = self._recovered(store) if store else {}
+        with ExitStack() as stack:
+            sharded = bool(saved.get("sharded") or options.venue.workers or _holds_shards(options.warm_from))
+            site = stack.enter_context(closing(self._site(saved, sharded)))
+            facts: dict[str, Any] = {
+                "id": saved.get("id") or uuid.uuid4().hex[:16],
+                "program": self.control.program.stored(),
+            }
+            facts |= {"workers": options.venue.workers, "sharded": True} if sharded else {}
+            edited = saved.get("program") != facts["program"] or bool(self._reset)
+            kept = self._take_over(site, edited)
+            # Sources go first: a missing input must not cost the output of an earlier run.
+            readers = site.open_sources(facts["id"], options.until_end, options.step_rows or STEP_ROWS, edited)
+            with ExitStack() as opening:
+                opening.callback(readers.close)
+                delivery = stack.enter_context(closing(self._open_sinks(saved, kept)))
+                stack.push(opening.pop_all())
+            stepper = Stepper(self.engine, delivery, facts if store else None)
+            if edited or saved.get("workers") != facts.get("workers") or not self._all_kept(saved, kept, delivery):
+                stepper.settle()
+            self._reset = frozenset()
+            self._step(readers, stepper, facts["id"])
+
+    def _recovered(self, store: Store) -> dict[str, Any]:
+        options = self._options
+        store.end_segment()
+        return Recovery(
+            store, self._file, options.venue, options.dead_letter_options, self._reset, self._stop
+        ).complete()
+
+    def _site(self, saved: Mapping[str, Any], sharded: bool) -> Site:
+        """For the file with the edits that still stand."""
+        options, unused, self._unused = self._options, self._unused, None
+        try:
+            program = self._file if options.forget_edits else self._file.with_edits(saved.get("program", {}))
+            plan = unused.plan if unused and program is self._file else self._compile(program)
+        except UsageError as error:
+            raise UsageError(
+                f"{error}\nThat is with the edits made on the running engine. To drop them, run with --forget-edits."
+            ) from None
+        if program.edits:
+            log.info("Edits made while running still stand: %s.", ", ".join(sorted(program.edits)))
+        if unused and plan is unused.plan and not sharded:
+            site = Site(unused)
+        else:
+            site = options.venue.site(program, plan, options.venue.workers, sharded)
+            site.engine.monitor.carry_on(self.monitor, site.engine.monitor.sinks)
+        self.control.program, self.control.engine = program, site.engine
+        self.prepare(site.engine)
+        return site
+
+    def _take_over(self, site: Site, edited: bool) -> Kept:
+        saved = load_checkpoint(self._store, wanted=site.engine.wanted) if self._store else None
         # A table's file may have been edited, and an edited query may need other columns or rows of any table.
         from_files = any(stream.primary_key and not stream.source.remote for stream in self.engine.plan.streams)
-        kept = what_is_kept(self.engine.plan, saved, options.reset, reload_tables=self._edited or from_files)
-        restore(self.engine, saved, kept)
-        if options.warm_from:
-            warmed = warm(self.engine, _state_to_warm_from(options.warm_from), kept)
-            if not warmed and not kept.nodes:
-                raise UsageError(f"Nothing in {options.warm_from} computes the same as a statement of this file.")
-            log.info("Warmed from %s: %s.", options.warm_from, ", ".join(warmed) or "nothing, as all has its state")
-        return saved, kept
+        return site.take_over(saved or NOTHING_SAVED, Terms(self._reset, edited or from_files, self._options.warm_from))
 
-    def _open_sinks(self, store: Store | None, saved: Checkpoint, kept: Kept) -> Delivery:
+    def _open_sinks(self, saved: Mapping[str, Any], kept: Kept) -> Delivery:
+        outlets = self._outlets()
         going_on: dict[str, Mapping[str, Any]] = {}
-        if saved is not NOTHING_SAVED:
-            # The sources do not go back, so no sink of a resumed run may erase what it finds.
-            for outlet in self.outlets:
-                name = outlet.name.lower()
-                same = name in kept.sinks and saved.facts["sinks"][name]["url"] == outlet.url
-                going_on[name] = saved.facts["sinks"][name] if same else {}
-        open_outlets(self.outlets, going_on, store is not None, self.engine.step_number, self._stop)
-        return Delivery(self.outlets, store, self._stop)
+        # The sources do not go back, so no sink of a resumed run may erase what it finds.
+        for outlet in outlets if saved else ():
+            name = outlet.name.lower()
+            same = name in kept.sinks and saved["sinks"][name]["url"] == outlet.url
+            going_on[name] = saved["sinks"][name] if same else {}
+        open_outlets(outlets, going_on, self._store is not None, self.engine.step_number, self._stop)
+        return Delivery(outlets, self._store, self._stop)
 
-    def _resumes_unchanged(self, saved: Checkpoint, kept: Kept) -> bool:
+    def _all_kept(self, saved: Mapping[str, Any], kept: Kept, delivery: Delivery) -> bool:
         """Whether the saved checkpoint is one that the coming steps can be replayed from."""
-        sinks = {sink.get("identity") for sink in saved.facts["sinks"].values()}
         return (
-            not (self._edited or self._options.warm_from)
-            and sinks == {outlet.identity for outlet in self.outlets}
+            not self._options.warm_from
+            and {sink.get("identity") for sink in saved["sinks"].values()} == {end.identity for end in delivery.outlets}
             and kept.nodes == {node: node.identity for node in self.engine.plan.nodes if node.identity}
             and len(kept.streams) == len(self.engine.inlets)
         )
 
-    def _step_until_done(self, readers: Readers, stepper: Stepper, delivery: Delivery) -> None:
-        engine, options = self.engine, self._options
-        guards = {
-            name: InputGuard(inlet, inlet.has_good_rows and not self._edited) for name, inlet in engine.inlets.items()
-        }
-        ending = Ending.CLOSE if self.follows else Ending.HOLD if self._leaves_open else Ending.RELEASE
-        max_state = options.max_state or default_max_state()
-        first, published = True, 0.0
-        while not self._stop.is_set() and (first or not engine.ended()):
-            arrivals = {} if engine.behind() else readers.take()
-            try:
-                for name, arrival in arrivals.items():
-                    guards[name].check(arrival)
-                stepper.advance(Step(arrivals, ending, first))
-            except Exception:
-                # The steps before this one were sound, so their output still leaves.
-                with suppress(Exception):
-                    delivery.drain()
-                raise
-            first = False
-            for clock in engine.clocks:
-                readers.pause(clock.paused(), clock.crowded())
-            if time.monotonic() - published > _PUBLISH_SECONDS:
-                engine.publish_statistics()
-                published = time.monotonic()
-            if too_large := state_over_limit(engine, max_state):
-                stepper.settle()
-                raise too_large
-            stepper.checkpoint_if_due(options.checkpoint_every)
-        stopped = first or not engine.ended()
-        if not stopped and not self._leaves_open:
-            self._flush(stepper)
-        stepper.settle()
-        self.interrupted = stopped
+    def _step(self, readers: Input, stepper: Stepper, state_id: str) -> None:
+        options, control = self._options, self.control
+        max_state = options.max_state or default_max_state() * max(1, options.venue.workers)
+        stepper.delivery.acknowledge, control.wake = readers.acknowledge, readers.wake
+        control.editor = self._editor(readers, stepper, state_id)
+        readers.start()
+        self.monitor.recovering = False
+        try:
+            loop = Loop(control, readers, stepper, self._stop, self._ending, max_state, options.checkpoint_every)
+            self.interrupted = not loop.run()
+        finally:
+            control.editor = None
+            self.engine.publish_statistics()
 
-    def _flush(self, stepper: Stepper) -> None:
-        if self.engine.finished:
-            log.info("There is no new input since the run that left this state.")
-            return
-        if self.state:
-            stepper.settle(BEFORE_FLUSH)
-            stepper.advance(Step(ending=Ending.CLOSE))
-        stepper.advance(Step(ending=Ending.FINISH))
+    def _editor(self, readers: Input, stepper: Stepper, state_id: str) -> Edit:
+        def refuse(sql: str, reset: frozenset[str]) -> list[str]:
+            what = "A run on a cluster" if self.control.spread else "A backtest, or a run with --report,"
+            raise UsageError(f"{what} cannot be edited while it runs. Change the file and run it again.")
+
+        if not isinstance(readers, Readers) or self._is_backtest or self._file.all_outputs:
+            return refuse
+        return Editor(self.control, self._file, self._compile, stepper, readers, state_id, self._options.until_end)
 
 
-def _state_to_warm_from(location: str) -> Checkpoint:
+def _holds_shards(location: str | None) -> bool:
+    if location is None:
+        return False
     with closing(open_store(location)) as store:
-        latest = load_checkpoint(store)
-        if latest is None:
-            raise UsageError(f"--warm-from {location}: there is no state. Make it with --state {location}.")
-        return (load_checkpoint(store, BEFORE_FLUSH) if latest.facts["finished"] else None) or latest
+        return bool(checkpoint_facts(store).get("sharded"))

@@ -1,16 +1,21 @@
 """Runs steps, new or journaled, and sees to it that they are delivered and checkpointed."""
 
 import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stream_dm.columns import Array
+from stream_dm.connector import Output
 from stream_dm.runtime.clock import Ending
 from stream_dm.runtime.delivery import Computed, Delivery
-from stream_dm.runtime.engine import Engine, Step
+from stream_dm.runtime.engine import Engine, Pending, Step
 from stream_dm.runtime.entries import entry_of
+from stream_dm.runtime.program import Program
 from stream_dm.state.checkpoint import LATEST, Checkpoint
 
 # A checkpoint is due when replaying the journal would take this long, or rows have waited this long for one,
@@ -26,7 +31,10 @@ _TOUCHER = ThreadPoolExecutor(1, "touch")
 class Stepper:
     def __init__(self, engine: Engine, delivery: Delivery, facts: dict[str, Any] | None) -> None:
         """`facts` go into every checkpoint; None when the run keeps no state."""
-        self._engine, self._delivery, self._facts = engine, delivery, facts
+        self._engine, self.delivery, self._facts = engine, delivery, facts
+        self.keeps_state = facts is not None
+        self.on_step: Callable[[Engine, Step, Mapping[str, Output]], None] = lambda engine, step, outputs: None
+        self._begun: deque[tuple[Step, Pending, Computed]] = deque()
         self._saved_at = time.monotonic()
         self._unsaved_work = 0.0
         self._unsaved_rows = False
@@ -38,26 +46,48 @@ class Stepper:
     def advance(self, step: Step, journaled: bool = False) -> None:
         engine = self._engine
         if step.ending == Ending.FINISH and self._facts:
+            self.catch_up()
             # Finishing empties the operators, and a later run may have more rows for them.
             self._before_finish = engine.snapshot()
         started = time.perf_counter()
-        outputs = engine.step(step)
+        pending = engine.begin(step)
         decoding = sum(arrival.seconds for arrival in step.arrivals.values())
-        self._unsaved_work += max(time.perf_counter() - started, decoding)
         positions = {name: read.fetch.positions for name, read in step.arrivals.items() if read.fetch.positions}
         self._unsaved_rows |= bool(positions)
         entry = entry_of(step, engine) if self._facts and not journaled else []
-        self._delivery.submit(Computed(engine.step_number, entry, outputs, positions))
+        awaited = any(engine.inlets[name].stream.source.senders_wait for name in positions)
+        self._begun.append((step, pending, Computed(engine.step_number, entry, {}, positions, awaited)))
+        self._unsaved_work += max(time.perf_counter() - started, decoding)
+        self.catch_up(engine.steps_ahead)
+
+    def catch_up(self, leave: int = 0) -> bool:
+        """Hands on the steps that are done, and waits until only `leave` are not. Tells whether there were any."""
+        count = len(self._begun)
+        while self._begun and (len(self._begun) > leave or self._begun[0][1].ready()):
+            step, pending, computed = self._begun.popleft()
+            started = time.perf_counter()
+            outputs = pending.outputs()
+            self._unsaved_work += time.perf_counter() - started
+            self.delivery.submit(replace(computed, outputs=outputs))
+            self.on_step(self._engine, step, outputs)
+        return len(self._begun) < count
+
+    def go_on_with(self, engine: Engine, program: Program, entry: Sequence[memoryview] = ()) -> None:
+        """After an edit, whose journal entry this is."""
+        self._engine, self._unsaved_rows = engine, True
+        if self._facts:
+            self._facts = self._facts | {"program": program.stored()}
+            self.delivery.submit(Computed(engine.step_number, entry, {}, {}, awaited=True))
 
     def checkpoint_if_due(self, every: float | None) -> None:
-        if not self._facts or self._delivery.saving():
+        if not self._facts or self.delivery.saving():
             return
         waited = time.monotonic() - self._saved_at
         if every is not None:
             due = waited >= every
         else:
             due = self._unsaved_work > _REPLAY_SECONDS or (self._unsaved_rows and waited > _LONGEST_WAIT_SECONDS)
-            due &= waited * _SHARE_OF_TIME > self._delivery.checkpoint_seconds
+            due &= waited * _SHARE_OF_TIME > self.delivery.checkpoint_seconds
         if due and self._room is None:
             size = sum(counters.state_bytes for counters in self._engine.monitor.nodes.values())
             self._room = _TOUCHER.submit(lambda: np.ones(size if size > _LARGE_STATE else 0, np.uint8))
@@ -67,18 +97,20 @@ class Stepper:
 
     def settle(self, name: str = LATEST) -> None:
         """Returns when all output is delivered and, if the run keeps state, a checkpoint is written."""
-        self._delivery.drain()
+        self.catch_up()
+        self.delivery.drain()
         if self._facts:
             self._checkpoint(name)
-            self._delivery.drain()
+            self.delivery.drain()
 
     def _checkpoint(self, name: str) -> None:
         assert self._facts
+        self.catch_up()
         started = time.perf_counter()
         engine, monitor = self._engine, self._engine.monitor
         saved = self._before_finish or engine.snapshot()
         latest = {"step": engine.step_number, "finished": engine.finished or self._before_finish is not None}
-        self._delivery.save(name, Checkpoint(saved.facts | self._facts | latest, saved.state))
+        self.delivery.save(name, replace(saved, facts=saved.facts | self._facts | latest))
         self._saved_at, self._unsaved_work, self._unsaved_rows = time.monotonic(), 0.0, False
         monitor.checkpoints += 1
         monitor.checkpoint_pause_seconds = max(monitor.checkpoint_pause_seconds, time.perf_counter() - started)

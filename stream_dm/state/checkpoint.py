@@ -1,8 +1,10 @@
 """All of a run's state at one step."""
 
+import uuid
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from stream_dm.errors import StreamDmError
 from stream_dm.state import codec
@@ -14,30 +16,58 @@ BEFORE_FLUSH = "before-flush"
 
 _CHUNKS = "chunks"
 
+# Picks from the names of a checkpoint's values.
+Wanted: TypeAlias = Callable[[Collection[str]], Collection[str]]
+
+# By id, each part that a worker has written: the names of its `values`, and the ids of its `chunks`.
+Parts: TypeAlias = Mapping[str, Mapping[str, list[str]]]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     facts: dict[str, Any]
     state: State
+    parts: Callable[[], Parts] = dict
+    """Waits for the rest of the state, which workers are writing."""
 
 
 def save_checkpoint(store: Store, name: str, checkpoint: Checkpoint) -> None:
     """Writes the chunks that are new, then the checkpoint, then deletes the chunks that none refers to."""
+    parts = checkpoint.parts()
     stored = set(store.names(_CHUNKS))
-    chunks = {_chunk_name(value.id): value for value in checkpoint.state.values() if isinstance(value, Chunk)}
-    for chunk_name in chunks.keys() - stored:
-        store.put(chunk_name, codec.encode({}, {"rows": chunks[chunk_name].rows}))
-    store.put(name, codec.encode(checkpoint.facts, checkpoint.state))
-    unused = stored - chunks.keys()
+    used = _chunks_of(parts, _save_chunks(store, checkpoint.state, stored))
+    if unseen := _chunks_of(parts, ()) - stored:
+        raise StreamDmError(
+            f"{len(unseen)} files that workers wrote to {store.location} cannot be seen from here. The state must be "
+            "on an object store, or in a folder that every node mounts."
+        )
+    store.put(name, codec.encode(checkpoint.facts | ({"parts": parts} if parts else {}), checkpoint.state))
+    unused = stored - used
     if unused and (other := _read(store, BEFORE_FLUSH if name == LATEST else LATEST)):
-        unused -= {_chunk_name(value) for value in other.state.values() if isinstance(value, str)}
+        own = [value for value in other.state.values() if isinstance(value, str)]
+        unused -= _chunks_of(other.facts.get("parts", {}), own)
     for chunk_name in unused:
         store.delete(chunk_name)
 
 
-def load_checkpoint(store: Store, name: str = LATEST) -> Checkpoint | None:
-    record = _read(store, name, partial(_load_chunk, store))
-    return Checkpoint(record.facts, record.state) if record else None
+def save_part(store: Store, state: State) -> Parts:
+    """A worker's share of a checkpoint. It counts only once a checkpoint refers to it, so no ownership is needed."""
+    part_id = uuid.uuid4().hex
+    chunks = _save_chunks(store, state, set(store.names(_CHUNKS)))
+    store.add(_chunk_name(part_id), codec.encode({}, state))
+    return {part_id: {"values": list(state), "chunks": chunks}}
+
+
+def load_checkpoint(store: Store, name: str = LATEST, wanted: Wanted = list) -> Checkpoint | None:
+    load = partial(_load_chunk, store)
+    record = _read(store, name, load, wanted)
+    if record is None:
+        return None
+    state = record.state
+    for part_id, part in record.facts.get("parts", {}).items():
+        if wanted(part["values"]):
+            state |= _read_chunk(store, part_id, load, wanted).state
+    return Checkpoint(record.facts, state)
 
 
 def checkpoint_facts(store: Store) -> dict[str, Any]:
@@ -45,17 +75,33 @@ def checkpoint_facts(store: Store) -> dict[str, Any]:
     return record.facts if record else {}
 
 
+def _save_chunks(store: Store, state: State, stored: Collection[str]) -> list[str]:
+    chunks = {value.id: value for value in state.values() if isinstance(value, Chunk)}
+    for chunk in chunks.values():
+        if _chunk_name(chunk.id) not in stored:
+            store.add(_chunk_name(chunk.id), codec.encode({}, {"rows": chunk.rows}))
+    return list(chunks)
+
+
+def _chunks_of(parts: Parts, own: Collection[str]) -> set[str]:
+    return set(map(_chunk_name, [*own, *parts, *(chunk for part in parts.values() for chunk in part["chunks"])]))
+
+
 def _load_chunk(store: Store, chunk_id: str) -> Chunk:
-    record = _read(store, _chunk_name(chunk_id))
+    return Chunk(_read_chunk(store, chunk_id).state["rows"], chunk_id)
+
+
+def _read_chunk(store: Store, chunk_id: str, load_chunk: Any = None, wanted: Wanted = list) -> codec.Record:
+    record = _read(store, _chunk_name(chunk_id), load_chunk, wanted)
     if record is None:
         raise _damaged(store, f"{_chunk_name(chunk_id)} is missing")
-    return Chunk(record.state["rows"], chunk_id)
+    return record
 
 
-def _read(store: Store, name: str, load_chunk: Any = None) -> codec.Record | None:
+def _read(store: Store, name: str, load_chunk: Any = None, wanted: Wanted = list) -> codec.Record | None:
     buffer = store.get(name)
     try:
-        return None if buffer is None else codec.decode(buffer, load_chunk)
+        return None if buffer is None else codec.decode(buffer, load_chunk, wanted)
     except codec.Damaged:
         raise _damaged(store, f"{name} does not match its checksum") from None
 

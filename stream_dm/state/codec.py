@@ -8,7 +8,7 @@ CRC-32. Arrays are raw little-endian bytes and record batches are Arrow IPC stre
 import json
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ import pyarrow as pa
 from stream_dm.errors import StreamDmError
 from stream_dm.state.base import Chunk, State
 
-FORMAT_VERSION = 1
+# 2 added edits to the journal, and workers' parts and reads. Format 1 is format 2 without them.
+FORMAT_VERSION = 2
 
 _MAGIC = b"STREAMDM"
 _HEADER = struct.Struct("<8sIQQI")
@@ -60,8 +61,12 @@ def encode(facts: dict[str, Any], state: State) -> list[memoryview]:
     return [memoryview(header + zlib.crc32(header).to_bytes(4, "little") + contents), *data]
 
 
-def decode(buffer: pa.Buffer, load_chunk: Callable[[str], Chunk] | None = None) -> Record:
-    """The record at the start of `buffer`. Record batches point into it; arrays are copies."""
+def decode(
+    buffer: pa.Buffer,
+    load_chunk: Callable[[str], Chunk] | None = None,
+    wanted: Callable[[Collection[str]], Collection[str]] = list,
+) -> Record:
+    """The record at the start of `buffer`, with the `wanted` values. Batches point into it; arrays are copies."""
     if buffer.size < _HEADER_SIZE:
         raise Incomplete
     header = buffer[:_HEADER_SIZE].to_pybytes()
@@ -75,7 +80,8 @@ def decode(buffer: pa.Buffer, load_chunk: Callable[[str], Chunk] | None = None) 
         raise Incomplete
     contents = json.loads(_checked(buffer[_HEADER_SIZE:start], crc).to_pybytes())
     state: State = {}
-    for name, entry in contents["values"].items():
+    for name in wanted(contents["values"]):
+        entry = contents["values"][name]
         if "chunk" in entry:
             state[name] = load_chunk(entry["chunk"]) if load_chunk else entry["chunk"]
         else:

@@ -66,6 +66,10 @@ class ObjectStore(Store):
             self.get(name)
         self._replace(name, b"".join(pieces))
 
+    def add(self, name: str, pieces: Sequence[memoryview]) -> None:
+        with self._explaining("write"):
+            obstore.put(self._store, name, b"".join(pieces))
+
     def names(self, folder: str) -> list[str]:
         with self._explaining("read"):
             return sorted(filter(is_ours, (found["path"] for found in obstore.list(self._store, folder).collect())))

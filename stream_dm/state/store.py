@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +19,10 @@ JOURNAL = "journal"
 
 
 class Store(ABC):
-    """Named objects and a journal. Anyone may read; `own` comes before any write. Failures are StreamDmError."""
+    """Named objects and a journal. Anyone may read; `own` comes before any write but `add`.
+
+    Failures are StreamDmError.
+    """
 
     location: str
 
@@ -33,6 +37,10 @@ class Store(ABC):
     @abstractmethod
     def put(self, name: str, pieces: Sequence[memoryview]) -> None:
         """Writes an object durably and whole, or leaves the earlier one as it was."""
+
+    def add(self, name: str, pieces: Sequence[memoryview]) -> None:
+        """Like `put`, for an object whose name stands for its contents. Anyone may add one."""
+        self.put(name, pieces)
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
@@ -104,7 +112,8 @@ class FolderStore(Store):
 
     def put(self, name: str, pieces: Sequence[memoryview]) -> None:
         path = self._folder / name
-        partial = path.with_suffix(".partial")
+        # Two workers may add the same chunk at once.
+        partial = path.with_name(f"{uuid.uuid4().hex if is_ours(name) else path.name}.partial")
         with self._explaining("write"):
             try:
                 with self._create(partial) as file:

@@ -1,0 +1,88 @@
+"""What other threads may do with a run."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from stream_dm.connector import Output
+from stream_dm.errors import StreamDmError
+from stream_dm.runtime.engine import Engine, Step
+from stream_dm.runtime.program import Program
+
+Observer: TypeAlias = Callable[[Engine, Step, Mapping[str, Output]], None]
+Edit: TypeAlias = Callable[[str, frozenset[str]], list[str]]
+
+_PATIENCE_SECONDS = 30.0
+
+
+class Control:
+    """`program` and `engine` are replaced at an edit."""
+
+    def __init__(self, program: Program, engine: Engine, spread: bool = False) -> None:
+        self.program, self.engine = program, engine
+        self.spread = spread
+        """Whether the job runs on a cluster. Steps then carry no records, and most operators are elsewhere."""
+        self.observers: tuple[Observer, ...] = ()
+        self.editor: Edit | None = None
+        """Set while the run is stepping."""
+        self.wake: Callable[[], None] = lambda: None
+        """Ends the step loop's wait for input."""
+        self._editing, self._observing = threading.Lock(), threading.Lock()
+        self._turnstile, self._stepping = threading.Lock(), threading.Lock()
+        self._calls: deque[tuple[Callable[[], None], Future[None]]] = deque()
+
+    def edit(self, sql: str, reset: Collection[str] = ()) -> list[str]:
+        """Applies CREATE and DROP statements, all or none, and returns when that would survive a crash.
+
+        Returns the statements that lost state. Any but those in `sql` must be named in `reset`.
+        """
+        with self._editing:
+            if not (editor := self.editor):
+                raise StreamDmError("The engine is starting or stopping. Try again in a moment.")
+            return editor(sql, frozenset(name.lower() for name in reset))
+
+    def observe(self, observer: Observer) -> Callable[[], None]:
+        """It is called after every step, on the step loop's thread. Returns what ends that."""
+
+        def stop() -> None:
+            with self._observing:
+                self.observers = tuple(other for other in self.observers if other is not observer)
+
+        with self._observing:
+            self.observers += (observer,)
+        return stop
+
+    @contextmanager
+    def between_steps(self) -> Iterator[Engine]:
+        """Holds the step loop. The loop enters too, for each step."""
+        # Without the turnstile a busy loop would take the lock again before a waiting thread could.
+        with self._turnstile:
+            self._stepping.acquire()
+        try:
+            yield self.engine
+        finally:
+            self._stepping.release()
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Has the step loop call a function, and waits for that."""
+        done: Future[None] = Future()
+        self._calls.append((function, done))
+        self.wake()
+        if not wait([done], _PATIENCE_SECONDS).done and done.cancel():
+            raise StreamDmError("The engine is not stepping, as when a sink is out of reach. Nothing was changed.")
+        done.result()
+
+    def answer_calls(self) -> None:
+        while self._calls:
+            function, done = self._calls.popleft()
+            if done.set_running_or_notify_cancel():
+                try:
+                    with self.between_steps():
+                        done.set_result(function())
+                except BaseException as error:
+                    done.set_exception(error)
+                    if not isinstance(error, StreamDmError):
+                        raise

@@ -1,0 +1,189 @@
+"""An edit on a running engine. All that is slow or may fail comes first, while the old plan goes on."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from stream_dm.connector import Source, find_connector
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.plan.physical import Destination, Plan, Stream
+from stream_dm.runtime.control import Control
+from stream_dm.runtime.engine import DEAD_LETTERS, Engine
+from stream_dm.runtime.outlets import Outlet, open_outlets, outlets_of, refuse_overwrites
+from stream_dm.runtime.program import Program
+from stream_dm.runtime.reading import Readers
+from stream_dm.runtime.restoring import Kept
+from stream_dm.runtime.retry import Abandoned
+from stream_dm.runtime.stepper import Stepper
+from stream_dm.runtime.succession import Succession, as_saved, needs_tables_again, with_sources
+from stream_dm.spread.shards import Sharded, sharded
+from stream_dm.sql.commands import split_commands
+from stream_dm.sql.secrets import Environment
+from stream_dm.state.checkpoint import Checkpoint
+
+log = logging.getLogger("stream_dm")
+
+_SECONDS_TO_OPEN = 10.0
+
+
+@dataclass(frozen=True)
+class Editor:
+    control: Control
+    file: Program
+    """As it is without edits."""
+    compile: Callable[[Program], Plan]
+    stepper: Stepper
+    readers: Readers
+    state_id: str
+    until_end: bool
+
+    def __call__(self, sql: str, reset: frozenset[str]) -> list[str]:
+        from stream_dm.live.rehearsal import rehearse
+
+        old = self.control.engine
+        program = self.control.program.edited(sql)
+        plan = self.compile(program)
+        if any(isinstance(node.operator, Sharded) for node in old.plan.nodes):
+            plan = sharded(plan, 0, 1)
+        self._refuse_written_secrets(program)
+        confirmed = self._confirmed(sql, plan)
+        succession = Succession(sorted(reset), confirmed, needs_tables_again(old.plan, plan))
+        kept = succession.keeps(plan, as_saved(old, Checkpoint(old.facts(), {})))
+        sources = self._kept_sources(program, plan, kept)
+        new = Engine(with_sources(plan, sources))
+        outlets = self._outlets(program, new, reset)
+        refuse_overwrites(outlets, new.plan, program.file_name)
+        rehearse(program)
+        with ExitStack() as undo:
+            undo.callback(self.readers.abandon_trials)
+            for inlet in new.inlets.values():
+                if inlet.stream.name.lower() not in sources:
+                    self.readers.try_out(inlet, self.state_id, self.until_end, _SECONDS_TO_OPEN)
+            opened = self._open_early(outlets, undo)
+            self.control.call(partial(self._swap, program, new, succession, outlets, opened))
+            undo.pop_all()
+        self.stepper.delivery.call(lambda: None)
+        return sorted(kept.lost & program.commands.keys())
+
+    def _refuse_written_secrets(self, program: Program) -> None:
+        if not self.stepper.keeps_state:
+            return
+        after_restart = self.file.with_edits(program.stored())
+        for key in program.edits.keys() & program.connections.keys():
+            if (program.url(key), program.settings(key)) != (after_restart.url(key), after_restart.settings(key)):
+                raise UsageError(
+                    f"{program.commands[key].name} holds a secret (a password, a token or a webhook's path), which is "
+                    "never saved, so it would not survive a restart. Write it as ${NAME} and start the engine with "
+                    "that variable and --allow NAME, or put the statement in the file."
+                )
+
+    def _confirmed(self, sql: str, plan: Plan) -> list[str]:
+        """The statements that the edit names, and the streams that nothing reads any more."""
+        unread = {name.lower() for name in self.control.engine.inlets} - {s.name.lower() for s in plan.streams}
+        return sorted(unread | {command.key for command in split_commands(sql)})
+
+    def _kept_sources(self, program: Program, plan: Plan, kept: Kept) -> dict[str, Source]:
+        running = {stream.name.lower(): stream for stream in self.control.engine.plan.streams}
+        sources = {}
+        for key in (stream.name.lower() for stream in plan.streams if stream.name.lower() in kept.streams):
+            if _client_settings(program, key) != _client_settings(self.control.program, key):
+                raise UsageError(
+                    f"How {running[key].name} connects cannot change while it is being read. Change it in the file "
+                    "and restart, which keeps its position."
+                )
+            sources[key] = running[key].source
+        return sources
+
+    def _outlets(self, program: Program, new: Engine, reset: frozenset[str]) -> list[Outlet]:
+        """The running ones that can stay, and new ones, which are not open."""
+        running = {outlet.name: outlet for outlet in self.stepper.delivery.outlets}
+        before = {end.name: _sink_form(self.control.program, end) for end in self.control.engine.plan.destinations}
+        stays = [
+            end.name.lower() not in reset and before.get(end.name) == _sink_form(program, end)
+            for end in new.plan.destinations
+        ]
+        fresh = zip(outlets_of(new), stays, strict=True)
+        return [*(running[outlet.name] if same else outlet for outlet, same in fresh), running[DEAD_LETTERS]]
+
+    def _open_early(self, outlets: list[Outlet], undo: ExitStack) -> dict[str, Any]:
+        """Opens the new sinks that need not wait for an old one to close, and returns their facts."""
+        running = self.stepper.delivery.outlets
+        taken = {outlet.url for outlet in running if outlet not in outlets and outlet.sink.hands_over}
+        early = [outlet for outlet in outlets if outlet not in running and outlet.url not in taken]
+        opened = self._open(early, {})
+        for outlet in early:
+            undo.callback(outlet.sink.close)
+        return opened
+
+    def _open(self, outlets: list[Outlet], saved: Mapping[str, Any]) -> dict[str, Any]:
+        give_up = threading.Event()
+        timer = threading.Timer(_SECONDS_TO_OPEN, give_up.set)
+        timer.start()
+        try:
+            going_on = {outlet.name.lower(): saved.get(outlet.name.lower(), {}) for outlet in outlets}
+            open_outlets(outlets, going_on, self.stepper.keeps_state, self.control.engine.step_number, give_up)
+            return {outlet.name.lower(): outlet.facts(give_up) for outlet in outlets}
+        except Abandoned:
+            names = ", ".join(outlet.url for outlet in outlets if not outlet.counters.reachable)
+            raise StreamDmError(f"{names} is out of reach. Nothing was changed.") from None
+        finally:
+            timer.cancel()
+
+    def _swap(
+        self, program: Program, new: Engine, succession: Succession, outlets: list[Outlet], opened: dict[str, Any]
+    ) -> None:
+        old, delivery = self.control.engine, self.stepper.delivery
+        succession.carry_out(old, new)
+        if outlets != delivery.outlets:
+            delivery.call(partial(self._hand_over, outlets, opened, succession), _SECONDS_TO_OPEN)
+        new.monitor.carry_on(old.monitor, {outlet.name: outlet.counters for outlet in outlets})
+        self.readers.adopt(new.inlets.values())
+        self.stepper.go_on_with(new, program, succession.entry(new.step_number, program, opened))
+        self.control.program, self.control.engine = program, new
+
+    def _hand_over(self, outlets: list[Outlet], opened: dict[str, Any], succession: Succession) -> None:
+        """On the delivery thread, when all earlier output has left."""
+        delivery = self.stepper.delivery
+        leaving = [outlet for outlet in delivery.outlets if outlet not in outlets]
+        late = [outlet for outlet in outlets if outlet not in delivery.outlets and outlet.name.lower() not in opened]
+        urls = {outlet.url for outlet in late}
+        in_the_way = [outlet for outlet in leaving if outlet.url in urls]
+        saved = {outlet.name.lower(): outlet.facts(delivery.closing) for outlet in in_the_way}
+        heirs = {outlet.name.lower() for outlet in late if saved.get(outlet.name.lower(), {}).get("url") == outlet.url}
+        for outlet in in_the_way:
+            outlet.sink.close()
+        try:
+            opened |= self._open(late, {key: saved[key] for key in heirs - set(succession.reset)})
+        except StreamDmError:
+            self._reopen(in_the_way, saved)
+            raise
+        delivery.outlets = outlets
+        for outlet in leaving:
+            if outlet.name.lower() not in heirs and outlet.sink.backlog:
+                log.warning("%s was removed with %s rows undelivered.", outlet.title, outlet.sink.backlog)
+            if outlet not in in_the_way:
+                delivery.retire(outlet)
+
+    def _reopen(self, closed: list[Outlet], saved: Mapping[str, Any]) -> None:
+        sinks = {end.name: end.sink for end in self.compile(self.control.program).destinations}
+        for outlet in closed:
+            outlet.sink = sinks[outlet.name]
+        self._open(closed, saved)
+
+
+def _client_settings(program: Program, key: str) -> tuple[str, dict[str, str]]:
+    url = program.url(key)
+    own = find_connector(Environment().expand(url)).source_options.model_fields
+    return url, {name: value for name, value in program.settings(key).items() if name.partition(".")[0] in own}
+
+
+def _sink_form(program: Program, end: Destination) -> tuple[object, ...]:
+    """A running sink stays while this does."""
+    key = end.name.lower()
+    schema = end.input.schema if isinstance(end.input, Stream) else end.input.operator.schema
+    keys = [key.name for key in getattr(program.commands[key].statement, "keys", ())]
+    return program.url(key), program.settings(key), keys, schema

@@ -1,0 +1,97 @@
+"""The step loop."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stream_dm.connector import Output
+from stream_dm.runtime.clock import Ending
+from stream_dm.runtime.control import Control
+from stream_dm.runtime.engine import Engine, Step
+from stream_dm.runtime.guards import state_over_limit
+from stream_dm.runtime.reading import Input
+from stream_dm.runtime.stepper import Stepper
+from stream_dm.state.checkpoint import BEFORE_FLUSH
+
+log = logging.getLogger("stream_dm")
+
+_PUBLISH_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Loop:
+    control: Control
+    readers: Input
+    stepper: Stepper
+    stop: threading.Event
+    ending: Ending
+    """CLOSE for a service, which outlives its inputs."""
+    max_state: int
+    checkpoint_every: float | None
+
+    def run(self) -> bool:
+        """Steps until the input ends or it is told to stop, and settles. Tells whether the input ended."""
+        control, stepper = self.control, self.stepper
+        stepper.on_step = self._show
+        first, published = True, 0.0
+        while not self.stop.is_set() and (first or not self._ended()):
+            control.answer_calls()
+            if not self._step(first):
+                continue
+            first, engine = False, control.engine
+            for clock in engine.clocks:
+                self.readers.pause(clock.paused(), clock.crowded())
+            if time.monotonic() - published > _PUBLISH_SECONDS:
+                engine.publish_statistics()
+                published = time.monotonic()
+            if too_large := state_over_limit(engine, self.max_state):
+                stepper.settle()
+                raise too_large
+            stepper.checkpoint_if_due(self.checkpoint_every)
+        control.editor = None
+        ended = not first and self._ended()
+        with control.between_steps():
+            if ended and self.ending != Ending.HOLD:
+                self._flush()
+            stepper.settle()
+        if ended and any(outlet.sink.backlog for outlet in stepper.delivery.outlets):
+            stepper.delivery.flush()
+            stepper.settle()
+        return ended
+
+    def _ended(self) -> bool:
+        return self.ending != Ending.CLOSE and self.control.engine.ended()
+
+    def _step(self, first: bool) -> bool:
+        """False when it was better to finish the steps that had begun."""
+        behind = self.control.engine.behind()
+        try:
+            arrivals = {} if behind else self.readers.take()
+            with self.control.between_steps():
+                if not arrivals and not behind and self.stepper.catch_up():
+                    return False
+                self.stepper.advance(Step(arrivals, self.ending, first))
+        except Exception:
+            # The steps before this one were sound, so their output still leaves.
+            with suppress(Exception):
+                self.stepper.catch_up()
+            with suppress(Exception):
+                self.stepper.delivery.drain()
+            raise
+        return True
+
+    def _show(self, engine: Engine, step: Step, outputs: Mapping[str, Output]) -> None:
+        for observer in self.control.observers:
+            observer(engine, step, outputs)
+
+    def _flush(self) -> None:
+        if self.control.engine.finished:
+            log.info("There is no new input since the run that left this state.")
+            return
+        if self.stepper.keeps_state:
+            self.stepper.settle(BEFORE_FLUSH)
+            self.stepper.advance(Step(ending=Ending.CLOSE))
+        self.stepper.advance(Step(ending=Ending.FINISH))

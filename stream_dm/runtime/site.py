@@ -1,0 +1,96 @@
+"""Where a program runs. This is the site of one process; a cluster's has the same methods."""
+
+import logging
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from stream_dm.errors import UsageError
+from stream_dm.plan.physical import Plan
+from stream_dm.runtime.engine import Engine, Step
+from stream_dm.runtime.entries import steps_of
+from stream_dm.runtime.program import Program
+from stream_dm.runtime.reading import Input, Readers
+from stream_dm.runtime.restoring import Kept, restore, warm, what_is_kept
+from stream_dm.spread import shards
+from stream_dm.state import codec
+from stream_dm.state.checkpoint import BEFORE_FLUSH, Checkpoint, Wanted, load_checkpoint
+from stream_dm.state.store import open_store
+
+log = logging.getLogger("stream_dm")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How saved state is fitted to a plan. Names are in lower case."""
+
+    reset: frozenset[str] = frozenset()
+    reload_tables: bool = False
+    warm_from: str | None = None
+
+
+class Site:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def take_over(self, saved: Checkpoint, terms: Terms) -> Kept:
+        kept, warmed = fit(self.engine, saved, terms)
+        if terms.warm_from:
+            if not warmed and not kept.nodes:
+                raise UsageError(f"Nothing in {terms.warm_from} computes the same as a statement of this file.")
+            log.info("Warmed from %s: %s.", terms.warm_from, ", ".join(warmed) or "nothing, as all has its state")
+        return kept
+
+    def open_sources(self, state_id: str, until_end: bool, step_rows: int, doubted: bool) -> Input:
+        """With `doubted`, the first records are checked against their declaration even if an earlier run did that."""
+        with ExitStack() as opening:
+            for inlet in self.engine.inlets.values():
+                opening.callback(inlet.stream.source.close)
+                inlet.open_source(state_id, until_end)
+            opening.pop_all()
+        return Readers(self.engine.inlets.values(), step_rows, doubted)
+
+    def replay(
+        self, entries: Sequence[codec.Record], state_id: str, stop: threading.Event
+    ) -> Generator[Step, None, None]:
+        return steps_of(entries, self.engine, state_id, stop)
+
+    def close(self) -> None:
+        """One process has nothing more to let go of."""
+
+
+class Venue:
+    """Gives a run its sites. This one has a single process; stream_dm.cluster has Ray's."""
+
+    workers = 0
+
+    def host(self, attempt: Callable[[], None], state: str | None) -> None:
+        """Calls `attempt`, which asks for sites, until it ends or fails for good."""
+        self.state = state
+        attempt()
+
+    def site(self, program: Program, plan: Plan, workers: int, sharded: bool) -> Site:
+        """With `sharded`, it can take over state that workers have saved."""
+        if workers:
+            # A cluster's journal must be replayed by as many workers, which can take turns in this process.
+            from stream_dm.cluster.inline import InlineCrew
+            from stream_dm.cluster.site import ClusterSite
+
+            return ClusterSite(program, plan, workers, self.state, InlineCrew())
+        return Site(Engine(shards.sharded(plan, 0, 1) if sharded else plan))
+
+
+def fit(engine: Engine, saved: Checkpoint, terms: Terms) -> tuple[Kept, list[str]]:
+    """Restores an engine. Returns what it kept, and the statements that it warmed."""
+    kept = what_is_kept(engine.plan, saved, terms.reset, terms.reload_tables)
+    restore(engine, saved, kept)
+    return kept, warm(engine, state_to_warm_from(terms.warm_from, engine.wanted), kept) if terms.warm_from else []
+
+
+def state_to_warm_from(location: str, wanted: Wanted) -> Checkpoint:
+    with closing(open_store(location)) as store:
+        latest = load_checkpoint(store, wanted=wanted)
+        if latest is None:
+            raise UsageError(f"--warm-from {location}: there is no state. Make it with --state {location}.")
+        return (load_checkpoint(store, BEFORE_FLUSH, wanted) if latest.facts["finished"] else None) or latest

@@ -1,0 +1,108 @@
+"""SQL as a list of commands, each with its own text. A running engine takes DROP and SHOW too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlglot import exp
+from sqlglot.tokenizer_core import Token
+
+from stream_dm.errors import UsageError
+from stream_dm.sql.errors import SqlError
+from stream_dm.sql.parser import StatementParser
+from stream_dm.sql.statements import CreateModel, CreateOutput, CreateStream, CreateView, Inspect, Statement
+from stream_dm.sql.tokens import statement_tokens
+
+KINDS = ("stream", "table", "view", "model", "sink", "alert", "metric")
+
+# What messages call SQL that came from no file.
+TYPED = "input"
+
+
+@dataclass(frozen=True)
+class Command:
+    verb: Literal["create", "drop", "show", "query", "inspect"]
+    kind: str
+    """One of KINDS, or empty."""
+    name: str
+    """For SHOW, all that follows it."""
+    text: str
+    statement: Statement | None = None
+    start: int = 0
+    """Where `text` begins in the SQL, from whose start the statement's offsets count."""
+    replaces: bool = False
+    conditional: bool = False
+    """IF EXISTS or IF NOT EXISTS."""
+
+    @property
+    def key(self) -> str:
+        return self.name.lower()
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """The lower-case names of the statements that it reads."""
+        match self.statement:
+            case CreateView(query=query) | CreateOutput(query=query):
+                return frozenset(_relations(query))
+            case CreateModel(input=source, label=label):
+                feeds = [label.source.stream.name.lower()] if label and label.source else []
+                return frozenset([*_relations(source), *feeds])
+            case Inspect(subject=exp.Identifier() as subject):
+                return frozenset([subject.name.lower()])
+            case Inspect(subject=exp.Expr() as subject):
+                return frozenset(_relations(subject))
+        return frozenset()
+
+
+def split_commands(text: str, file_name: str = TYPED) -> list[Command]:
+    parser = StatementParser()
+    try:
+        return [_command(parser, tokens, text) for tokens in statement_tokens(text)]
+    except SqlError as error:
+        raise UsageError(error.shown(text, file_name)) from None
+
+
+def _command(parser: StatementParser, tokens: list[Token], text: str) -> Command:
+    start = tokens[0].start
+    own = text[start : tokens[-1].end + 1]
+    words = [token.text.lower() for token in tokens]
+    if words[0] == "show":
+        return Command("show", "", " ".join(token.text for token in tokens[1:]), own, start=start)
+    if words[0] == "drop":
+        return _drop(tokens, words, own)
+    statement = parser.statement(tokens, text)
+    name = statement.name.name
+    if isinstance(statement, Inspect):
+        return Command("inspect", "", name, own, statement, start)
+    if words[0] != "create":
+        return Command("query", "", name, own, statement, start)
+    head = [word for word, token in zip(words, tokens, strict=True) if token.start < statement.name.meta["start"]]
+    return Command("create", _kind(statement), name, own, statement, start, "replace" in head, "exists" in head)
+
+
+def _drop(tokens: list[Token], words: list[str], text: str) -> Command:
+    kind = words[1] if len(words) > 2 and words[1] in KINDS else ""
+    between = words[1 + bool(kind) : -1]
+    if len(words) < 2 or between not in ([], ["if", "exists"]):
+        raise SqlError("Expected DROP [kind] [IF EXISTS] name, as in DROP ALERT too_hot.", tokens[0].start)
+    return Command("drop", kind, tokens[-1].text, text, start=tokens[0].start, conditional=bool(between))
+
+
+def _kind(statement: Statement) -> str:
+    if isinstance(statement, CreateOutput):
+        return statement.kind
+    if isinstance(statement, CreateStream):
+        return "table" if statement.primary_key else "stream"
+    return "view" if isinstance(statement, CreateView) else "model"
+
+
+def _relations(query: exp.Expr) -> Iterator[str]:
+    local = {cte.alias.lower() for cte in query.find_all(exp.CTE)}
+    for table in query.find_all(exp.Table):
+        source = table.this
+        if isinstance(source, exp.Func) and source.expressions:
+            named = (given for given in source.expressions if isinstance(given, exp.Kwarg))
+            by_name = (given.expression for given in named if given.this.name.lower() in ("stream", "data"))
+            source = next(by_name, source.expressions[0])
+        if isinstance(source, exp.Identifier | exp.Column) and source.name.lower() not in local:
+            yield source.name.lower()
