@@ -18,7 +18,7 @@ from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
 from stream_dm.server import serve
 from stream_dm.server.access import Access
-from stream_dm.sql.secrets import masked
+from stream_dm.sql.secrets import Environment, masked
 
 log = logging.getLogger("stream_dm")
 
@@ -92,7 +92,8 @@ def _serve(stack: ExitStack, run: Run, listen: str | None, access: Access) -> No
     try:
         address = stack.enter_context(serve(listen or DEFAULT_LISTEN, run.control, access))
     except StreamDmError as error:
-        if listen or any(scheme_of(stream.url) == "ingest" for stream in run.engine.plan.streams):
+        # Nothing could reach an ingest: stream.
+        if listen or any(scheme_of(Environment().expand(stream.url)) == "ingest" for stream in run.engine.plan.streams):
             raise
         # A second pipeline on one machine should not fail for a port that it never asked for.
         log.warning("%s Running without /metrics, the API and the console.", error)

@@ -1,40 +1,75 @@
-"""The routes."""
+"""The web application: monitoring, the API and the console behind one gate."""
+
+import re
+import socket
 
 import uvicorn
-from fastapi import FastAPI
-from fastapi.responses import PlainTextResponse, Response
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from stream_dm.runtime.monitor import Monitor
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.runtime.control import Control
+from stream_dm.runtime.program import Program
+from stream_dm.server.access import Access
+from stream_dm.server.api import add_api
+from stream_dm.server.console.recorder import Recorder
+from stream_dm.server.console.routes import add_console
+from stream_dm.server.gate import Gate, refusal
+from stream_dm.server.guard import Forbidden, Guard
 from stream_dm.server.metrics import CONTENT_TYPE, scrape
+from stream_dm.server.service import Service
+from stream_dm.sql.secrets import masked
+
+_LOSES_STATE = re.compile(r"would throw away saved state of: (.+?)\. To go on")
 
 
-def make_server(monitor: Monitor) -> uvicorn.Server:
-    config = uvicorn.Config(
-        _make_app(monitor),
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        server_header=False,
-        lifespan="off",
-        ws="none",
-        timeout_graceful_shutdown=1,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, control: Control, file: Program, recorder: Recorder, access: Access, bound_to: str) -> None:
+        self._service = Service(control, Guard(file, access.allowed))
+        config = uvicorn.Config(
+            Gate(_make_app(self._service, recorder), bound_to, access.token),
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Live queries end first, so that their clients are told why.
+        self._service.close()
+        await super().shutdown(sockets)
 
 
-def _make_app(monitor: Monitor) -> FastAPI:
+def _make_app(service: Service, recorder: Recorder) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(
         title="stream-dm",
         docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    add_api(app, service)
+    _add_monitoring(app, service.control)
+    add_console(app, service.control, recorder)
+    _add_errors(app, service.control)
+    return app
 
+
+def _add_monitoring(app: FastAPI, control: Control) -> None:
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:
         """The plan's metrics and the engine's own, for Prometheus."""
-        return Response(scrape(monitor), media_type=CONTENT_TYPE)
+        engine = control.engine
+        return Response(scrape(engine.monitor, engine.clocks), media_type=CONTENT_TYPE)
 
     @app.get("/healthz", response_class=PlainTextResponse)
     async def healthz() -> str:
@@ -44,7 +79,36 @@ def _make_app(monitor: Monitor) -> FastAPI:
     @app.get("/readyz", response_class=PlainTextResponse)
     async def readyz() -> Response:
         """503, with the reasons, while the engine recovers or cannot reach a source or sink."""
-        reasons = monitor.not_ready()
+        reasons = control.engine.monitor.not_ready()
         return PlainTextResponse("\n".join(reasons or ["ok"]) + "\n", 503 if reasons else 200)
 
-    return app
+
+def _add_errors(app: FastAPI, control: Control) -> None:
+    def masking(status: int, text: str, headers: dict[str, str] | None = None) -> Response:
+        return refusal(status, masked(text, control.engine.plan.secrets), headers)
+
+    @app.exception_handler(StreamDmError)
+    async def refused(request: Request, error: StreamDmError) -> Response:
+        if losing := _LOSES_STATE.search(str(error)):
+            text = f"This edit would throw away the state of: {losing[1]}. To go on without it, ask for their reset."
+            return JSONResponse({"error": text, "reset": losing[1].split(", ")}, 409)
+        status = 403 if isinstance(error, Forbidden) else 400 if isinstance(error, UsageError) else 503
+        return masking(status, str(error))
+
+    @app.exception_handler(HTTPException)
+    async def unroutable(request: Request, error: HTTPException) -> Response:
+        return masking(error.status_code, error.detail, dict(error.headers or {}))
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request: Request, error: RequestValidationError) -> Response:
+        # The value stays out of the message, as it may hold a secret.
+        first = error.errors()[0]
+        return masking(422, f"{'.'.join(map(str, first['loc']))}: {first['msg']}.")
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(request: Request, error: ClientDisconnect) -> Response:
+        return masking(400, "The body was cut short.")
+
+    @app.exception_handler(Exception)
+    async def broken(request: Request, error: Exception) -> Response:
+        return masking(500, "The engine failed to answer this. Its log has the cause.")

@@ -5,28 +5,39 @@ import re
 import selectors
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from stream_dm.errors import StreamDmError, UsageError
-from stream_dm.operators.metric.operator import Metric, check_names_differ
-from stream_dm.runtime.monitor import Monitor
+from stream_dm.server.access import Access
 
 if TYPE_CHECKING:
     import uvicorn
 
+    from stream_dm.runtime.control import Control
+
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\s]*)):)?(?P<port>[0-9]{1,5})")
 _SECONDS_TO_STOP = 2
+_MILLISECONDS_UNACKNOWLEDGED = 120_000
 
 
 @contextmanager
-def serve(listen: str, monitor: Monitor) -> Iterator[str]:
+def serve(listen: str, control: "Control", access: Access) -> Iterator[str]:
     """Serves on `host:port` until the block ends, and gives the address, with the port chosen for port 0."""
-    check_names_differ(node.operator for node in monitor.plan.nodes if isinstance(node.operator, Metric))
-    with _bind(listen) as listener:
+    # The shell imports this package, and has no use for the engine.
+    from stream_dm.server.console.recorder import Recorder
+
+    with _bind(listen) as listener, closing(Recorder(control)) as recorder:
         host, port = listener.getsockname()[:2]
-        thread = _ServerThread(listener, monitor)
+        file = control.program
+
+        def make_server() -> "uvicorn.Server":
+            from stream_dm.server.app import Server
+
+            return Server(control, file, recorder, access, host)
+
+        thread = _ServerThread(listener, make_server)
         thread.start()
         try:
             yield f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -41,19 +52,24 @@ def _bind(listen: str) -> socket.socket:
     host = address["ipv6"] or address["host"] or "127.0.0.1"
     family = socket.AF_INET6 if address["ipv6"] else socket.AF_INET
     try:
-        return socket.create_server((host, int(address["port"])), family=family)
+        listener = socket.create_server((host, int(address["port"])), family=family)
     except OSError as failure:
         reason = os.strerror(failure.errno) if failure.errno and failure.errno > 0 else "Unknown host"
         raise StreamDmError(f"Cannot listen on {listen}: {reason}. Choose another address with --listen.") from None
+    # Connections inherit these. With Nagle's algorithm, a body would wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _MILLISECONDS_UNACKNOWLEDGED)
+    return listener
 
 
 class _ServerThread(threading.Thread):
     """Importing the web framework holds the GIL for a while, so that waits for the first client."""
 
-    def __init__(self, listener: socket.socket, monitor: Monitor) -> None:
+    def __init__(self, listener: socket.socket, make_server: Callable[[], "uvicorn.Server"]) -> None:
         super().__init__(name="http", daemon=True)
         self._listener = listener
-        self._monitor = monitor
+        self._make_server = make_server
         self._woken, self._waker = socket.socketpair()
         self._stopping = False
         self._server: uvicorn.Server | None = None
@@ -65,12 +81,11 @@ class _ServerThread(threading.Thread):
             selector.select()
         if self._stopping:
             return
-        from stream_dm.server.app import make_server
-
-        self._server = make_server(self._monitor)
-        if not self._stopping:
-            # The event loop closes the socket that it is given.
-            self._server.run([self._listener.dup()])
+        self._server = self._make_server()
+        self._server.should_exit |= self._stopping
+        # The event loop closes the socket that it is given.
+        with self._listener.dup() as listener:
+            self._server.run([listener])
 
     def stop(self) -> None:
         self._stopping = True

@@ -1,0 +1,1 @@
+"""`stream-dm sql`: a client of a running engine's API."""

@@ -1,0 +1,94 @@
+"""The calls that the shell makes."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.server.access import TOKEN_VARIABLE, Url
+from stream_dm.sql.secrets import safe_url
+
+_SECONDS_TO_CONNECT = 5
+_MISTAKES = (400, 403, 404, 413, 422)
+
+
+class NeedsReset(UsageError):
+    """The change would throw away the state of these statements."""
+
+    def __init__(self, message: str, names: list[str]) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+class Client:
+    def __init__(self, engine: str, token: str | None) -> None:
+        url = engine if "://" in engine else f"http://{engine}"
+        parsed = Url.parse(url)
+        if not parsed or parsed.scheme not in ("http", "https") or len(parsed.hosts) > 1:
+            raise UsageError("--engine takes a URL such as http://127.0.0.1:9464.")
+        self.address = safe_url(url)
+        # A transport of its own keeps the token away from any proxy that the environment names.
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"authorization": f"Bearer {token}"} if token else {},
+            timeout=httpx.Timeout(None, connect=_SECONDS_TO_CONNECT),
+            transport=httpx.HTTPTransport(),
+        )
+
+    def execute(self, sql: str, reset: Collection[str]) -> list[dict[str, Any]]:
+        with self._call("POST", "/api/sql", {"sql": sql, "reset": list(reset)}) as response:
+            return list(json.loads(response.read())["results"])
+
+    def statements(self) -> list[dict[str, Any]]:
+        with self._call("GET", "/api/statements") as response:
+            return list(json.loads(response.read())["statements"])
+
+    @contextmanager
+    def watch(self, sql: str) -> Iterator[Iterator[bytes]]:
+        """The lines of a live query's answer."""
+        with self._call("POST", "/api/query", {"sql": sql}) as response:
+            yield _lines(response.iter_bytes())
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextmanager
+    def _call(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
+        # As ASCII, even an argument that is not text reaches the engine, which says what is wrong with it.
+        content = json.dumps(body) if body else None
+        try:
+            with self._http.stream(method, path, content=content, headers={"content-type": "application/json"}) as got:
+                if got.status_code != 200:
+                    raise _failure(got.status_code, json.loads(got.read()))
+                yield got
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise StreamDmError(
+                f"Cannot reach an engine at {self.address}: {error}. "
+                "Start one with stream-dm run FILE.sql --listen HOST:PORT, and name it with --engine."
+            ) from None
+        except httpx.HTTPError:
+            raise StreamDmError(f"The connection to {self.address} was lost.") from None
+        except (ValueError, KeyError, TypeError):
+            raise StreamDmError(f"What answers at {self.address} is not a stream-dm engine.") from None
+
+
+def _failure(status: int, problem: dict[str, Any]) -> StreamDmError:
+    if status == 401:
+        return UsageError(f"The engine needs its token. Give the right one in {TOKEN_VARIABLE} or --token-file.")
+    if problem.get("reset"):
+        return NeedsReset(problem["error"], problem["reset"])
+    return UsageError(problem["error"]) if status in _MISTAKES else StreamDmError(problem["error"])
+
+
+def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """httpx's own would also cut at the Unicode line separators within a value."""
+    started = bytearray()
+    for chunk in chunks:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield bytes(started + end)
+            started.clear()
+        started += rest

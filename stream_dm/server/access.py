@@ -1,0 +1,104 @@
+"""Who may use the API, and what SQL sent to it may reach."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+from stream_dm.errors import UsageError
+
+TOKEN_VARIABLE = "STREAM_DM_TOKEN"
+
+_PORTS = {"kafka": 9092, "mqtt": 1883, "mqtts": 8883, "http": 80, "https": 443, "alertmanager": 9093}
+_HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?"
+# Narrower than any client's grammar, so that no client can find another host in a URL than the one found here.
+_URL = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?:[\w.~%:!$&*+=-]*@)?(?P<hosts>[\w.:,\[\]-]+)(?P<path>/[^\x00-\x1f\\]*)?",
+    re.ASCII | re.IGNORECASE,
+)
+
+Host = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class Url:
+    scheme: str
+    hosts: frozenset[Host]
+    path: str
+
+    @staticmethod
+    def parse(text: str) -> "Url | None":
+        """None for anything but a plain URL."""
+        if not (url := _URL.fullmatch(text)):
+            return None
+        scheme, path = url["scheme"].lower(), url["path"] or "/"
+        hosts = [re.fullmatch(_HOST, host) for host in url["hosts"].lower().split(",")]
+        if not all(hosts) or re.search(r"[/\\]\.\.([/\\;?#]|$)", unquote(path)):
+            return None
+        ports = ((host[1], int(host[2]) if host[2] else _PORTS.get(scheme)) for host in hosts if host)
+        return Url(scheme, frozenset(ports), path)
+
+    def covers(self, scheme: str, host: Host, path: str) -> bool:
+        """As a prefix, /hooks covers /hooks/a and not /hooks-admin."""
+        if scheme != self.scheme or host not in self.hosts or not path.startswith(self.path):
+            return False
+        return not self.path[-1].isalnum() or path[len(self.path) :][:1] in ("", "/", "?")
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """What the operator opened with --allow."""
+
+    hosts: frozenset[Host] = frozenset()
+    prefixes: tuple[Url, ...] = ()
+    folders: tuple[Path, ...] = ()
+    variables: frozenset[str] = frozenset()
+
+    @staticmethod
+    def parse(entries: Iterable[str]) -> "Allowed":
+        hosts, prefixes, folders, variables = set[Host](), [], [], set()
+        for entry in entries:
+            folder, host = os.path.expanduser(entry), re.fullmatch(_HOST, entry.lower(), re.ASCII)
+            if prefix := Url.parse(entry):
+                prefixes.append(prefix)
+            elif host and host[2]:
+                hosts.add((host[1], int(host[2])))
+            elif entry in os.environ or (entry.isidentifier() and entry.isupper() and not os.path.isdir(folder)):
+                variables.add(entry)
+            elif os.path.isdir(folder):
+                folders.append(Path(folder).resolve())
+            else:
+                shown = "this URL" if "://" in entry else entry
+                raise UsageError(
+                    f"--allow takes HOST:PORT, the start of a URL, a folder that exists or the name of an "
+                    f"environment variable, and {shown} is none of these."
+                )
+        return Allowed(frozenset(hosts), tuple(prefixes), tuple(folders), frozenset(variables))
+
+    def reaches(self, url: Url, host: Host) -> bool:
+        # Another package's connector may find hosts or files anywhere in its URL, so it needs a prefix.
+        by_host = url.scheme in _PORTS and host in self.hosts
+        return by_host or any(prefix.covers(url.scheme, host, url.path) for prefix in self.prefixes)
+
+    def holds(self, path: str) -> bool:
+        """Whether the path, with its links followed, is inside an allowed folder."""
+        return any(folder in Path(os.path.realpath(path)).parents for folder in self.folders)
+
+
+@dataclass(frozen=True)
+class Access:
+    token: str | None = field(default=None, repr=False)
+    allowed: Allowed = Allowed()
+
+
+def read_token(file: Path | None) -> str | None:
+    """From the file if there is one, else from the environment."""
+    try:
+        token = (file.read_text("latin-1") if file else os.environ.get(TOKEN_VARIABLE, "")).strip()
+    except OSError as error:
+        raise UsageError(f"Cannot read --token-file {file}: {error.strerror}.") from None
+    if (file or token) and not re.fullmatch("[!-~]{1,1024}", token):
+        raise UsageError(f"{file or TOKEN_VARIABLE} must hold a token: up to 1,024 ASCII characters with no spaces.")
+    return token or None

@@ -1,0 +1,75 @@
+"""The bodies of requests and answers, as OpenAPI describes them."""
+
+from typing import Any
+
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict, Field
+
+from stream_dm.plan.expressions import type_name
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Statements(_Request):
+    sql: str = Field(description="One or more statements, with semicolons between them.")
+    reset: list[str] = Field([], description="The statements whose state the change may throw away.")
+
+
+class Query(_Request):
+    sql: str = Field(description="One SELECT, or the name of a statement.")
+    limit: int | None = Field(None, ge=1, description="End after this many rows.")
+
+
+class Column(BaseModel):
+    name: str
+    type: str
+
+
+class Message(BaseModel):
+    message: str
+
+
+class Table(BaseModel):
+    columns: list[Column]
+    rows: list[list[Any]]
+
+
+class Text(BaseModel):
+    text: str
+
+
+Result = Message | Table | Text
+
+
+class Results(BaseModel):
+    results: list[Result] = Field(description="One for each statement.")
+
+
+class Installed(BaseModel):
+    name: str
+    kind: str = Field(description="stream, table, view, model, sink, alert or metric.")
+    sql: str = Field(description="As it was written, with secrets masked.")
+    columns: list[Column]
+
+
+class Listing(BaseModel):
+    statements: list[Installed]
+
+
+class Accepted(BaseModel):
+    rows: int = Field(description="Records taken, good or bad.")
+
+
+class Scores(BaseModel):
+    rows: list[dict[str, Any]] = Field(description="The model's output for each row, in order.")
+
+
+class Problem(BaseModel):
+    error: str
+    reset: list[str] = Field([], description="With status 409: the statements to name in `reset` to go on.")
+
+
+def columns_of(schema: pa.Schema) -> list[Column]:
+    return [Column(name=field.name, type=type_name(field.type)) for field in schema]

@@ -1,0 +1,116 @@
+"""What every request passes first: who sent it, from where, of what type and how large."""
+
+import hmac
+import ipaddress
+import re
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stream_dm.server.access import TOKEN_VARIABLE
+
+MAX_BODY_BYTES = 2**20
+MAX_INGEST_BYTES = 16 * 2**20
+
+_PUBLIC = re.compile(r"/(metrics|healthz|readyz|console/.*)?")
+_INGEST = "/api/ingest/"
+# A page of any site can post these without asking first.
+_FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
+_HEADERS = {
+    "x-frame-options": "DENY",
+    "x-content-type-options": "nosniff",
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def refusal(status: int, text: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"error": text}, status, headers)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, bound_to: str, token: str | None) -> None:
+        self._app = app
+        self._loopback = is_loopback(bound_to)
+        self._token = token.encode() if token else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        path, headers = scope["path"], Headers(scope=scope)
+        limit = MAX_INGEST_BYTES if path.startswith(_INGEST) else MAX_BODY_BYTES
+        answer: ASGIApp | None = None
+        if not (scope["method"] in ("GET", "HEAD") and _PUBLIC.fullmatch(path)):
+            answer = self._refuse_sender(headers) or self._refuse_other_sites(headers)
+            if not answer and scope["method"] == "POST":
+                answer = _refuse_body(headers, path, limit)
+        await (answer or self._app)(scope, _limited(receive, limit), send_with_headers)
+
+    def _refuse_sender(self, headers: Headers) -> JSONResponse | None:
+        if self._token:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), self._token):
+                return None
+            text = "This engine needs its token, as the header Authorization: Bearer TOKEN."
+            return refusal(401, text, {"www-authenticate": "Bearer"})
+        opening = f"start the engine with {TOKEN_VARIABLE} or --token-file, and send that token."
+        if not self._loopback:
+            return refusal(403, f"The API is closed, as the engine listens beyond loopback. To open it, {opening}")
+        # Another site can point its own name at this machine. It cannot know a token.
+        if not is_loopback(re.sub(r":[0-9]+$", "", headers.get("host", "").lower())):
+            return refusal(403, f"The API answers only to localhost or a loopback address. For other names, {opening}")
+        return None
+
+    def _refuse_other_sites(self, headers: Headers) -> JSONResponse | None:
+        site, origin = headers.get("sec-fetch-site"), headers.get("origin")
+        own_origin = origin is None or origin.partition("://")[2].lower() == headers.get("host", "").lower()
+        # A proxy in front of an engine with a token may rewrite Host.
+        proxied = self._token and site == "same-origin"
+        if site in (None, "same-origin", "none") and (own_origin or proxied):
+            return None
+        return refusal(403, "A page of another site cannot use this API.")
+
+
+def _refuse_body(headers: Headers, path: str, limit: int) -> JSONResponse | None:
+    kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not path.startswith(_INGEST):
+        if kind != "application/json":
+            return refusal(415, "Send the header Content-Type: application/json.")
+    elif kind in _FORM_TYPES:
+        return refusal(
+            415, "Send Content-Type: application/json, application/x-ndjson, text/csv or application/octet-stream."
+        )
+    return refusal(413, _too_large(limit)) if int(headers.get("content-length", 0)) > limit else None
+
+
+def _limited(receive: Receive, limit: int) -> Receive:
+    """For bodies that come in chunks, with no length."""
+    size = 0
+
+    async def counting() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        if size > limit:
+            raise HTTPException(413, _too_large(limit))
+        return message
+
+    return counting
+
+
+def _too_large(limit: int) -> str:
+    return f"The body is larger than the limit of {limit // 2**20} MiB. Send it in parts."

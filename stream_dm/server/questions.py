@@ -1,0 +1,142 @@
+"""SHOW, DESCRIBE and EXPLAIN, answered from the running engine."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from sqlglot import exp
+
+from stream_dm.errors import UsageError, did_you_mean
+from stream_dm.plan.bind.script import Script
+from stream_dm.plan.compile import _lowered
+from stream_dm.plan.expressions import Column, type_name
+from stream_dm.plan.inspections import Question, inspection
+from stream_dm.plan.physical import Node, Plan, Stream
+from stream_dm.runtime.engine import Engine
+from stream_dm.runtime.program import Program
+from stream_dm.server import bodies
+from stream_dm.sql.commands import KINDS, TYPED, Command
+from stream_dm.sql.errors import SqlError
+from stream_dm.sql.parser import parse_statements
+from stream_dm.sql.secrets import Environment, masked, safe_url
+from stream_dm.sql.statements import Inspect
+
+Answer = Callable[[Engine], bodies.Result]
+
+_LISTED = {"name": "TEXT", "kind": "TEXT", "url": "TEXT", "rows": "BIGINT", "state_bytes": "BIGINT"}
+
+
+def prepare(command: Command, program: Program, sql: str) -> Answer:
+    """Finds every mistake now, so that none comes up after an edit. The answer needs an engine that runs `program`."""
+    if not isinstance(command.statement, Inspect):
+        return _show(command.name, program)
+    (question,) = _bound(program, [command.statement], sql).questions
+    if question.columns is not None:
+        return lambda engine: _describe(question, engine)
+    if question.query:
+        _, plan, ends = _lowered(question.query, program.optimize)
+        return lambda engine: _text(inspection(question, plan, ends[question.name])({}), engine)
+    if not isinstance(command.statement.subject, exp.Identifier | None):
+        raise UsageError("EXPLAIN ANALYZE measures what runs. Install the query, and ask about it by name.")
+    return lambda engine: _explain(question, engine)
+
+
+def installed(program: Program, secrets: Collection[str]) -> list[bodies.Installed]:
+    columns = _bound(program, [], "").columns
+    return [
+        bodies.Installed(
+            name=command.name,
+            kind=command.kind or "sink",
+            sql=masked(program.shown(command.key), secrets),
+            columns=_columns({name: type_name(column.type) for name, column in columns[command.name].items()}),
+        )
+        for command in _named(program)
+    ]
+
+
+def command_named(program: Program, name: str) -> Command:
+    if not (command := program.commands.get(name.lower())):
+        raise UsageError(f"There is no statement {name}.{did_you_mean(name, (c.name for c in _named(program)))}")
+    return command
+
+
+def _named(program: Program) -> list[Command]:
+    return [command for command in program.commands.values() if command.verb != "inspect"]
+
+
+def _bound(program: Program, asked: Sequence[Inspect], sql: str) -> Script:
+    environment = Environment()
+    script = Script(program.overrides, environment, True, program.all_outputs, None)
+    statements = [statement for statement in parse_statements(program.text) if not isinstance(statement, Inspect)]
+    try:
+        script.bind([*statements, *asked], True)
+    except SqlError as error:
+        raise UsageError(SqlError(environment.mask(str(error)), error.offset).shown(sql, TYPED)) from None
+    return script
+
+
+def _show(what: str, program: Program) -> Answer:
+    word, _, rest = what.partition(" ")
+    word = word.lower()
+    if word == "create" and rest:
+        kind, _, name = rest.partition(" ")
+        key = command_named(program, name if name and kind.lower() in KINDS else rest).key
+        return lambda engine: _text(f"{program.shown(key)};", engine)
+    kind = word.removesuffix("s")
+    if rest or not (kind in KINDS or word in ("", "all", "statements")):
+        kinds = ", ".join(f"{kind.upper()}S" for kind in KINDS)
+        raise UsageError(f"SHOW takes {kinds}, ALL, or CREATE and a name.")
+    commands = [command for command in _named(program) if kind not in KINDS or kind == (command.kind or "sink")]
+    return lambda engine: bodies.Table(
+        columns=_columns(_LISTED), rows=[_listed(command, program, engine) for command in commands]
+    )
+
+
+def _listed(command: Command, program: Program, engine: Engine) -> list[object]:
+    monitor, name = engine.monitor, command.name
+    url = program.url(command.key) if command.key in program.connections or name in monitor.sinks else None
+    own = [counters for node, counters in monitor.nodes.items() if node.statement == name]
+    rows = None
+    if ends := monitor.streams.get(name) or monitor.sinks.get(name):
+        rows = ends.rows
+    elif own and command.kind != "view":
+        rows = own[-1].rows_in
+    state_bytes = sum(counters.state_bytes for counters in own)
+    return [name, command.kind or "sink", url and masked(safe_url(url), engine.plan.secrets), rows, state_bytes]
+
+
+def _describe(question: Question, engine: Engine) -> bodies.Result:
+    end = _end(engine.plan, question.name)
+    if isinstance(end, Node) and end.kind == "model" and end.statement == question.name:
+        with engine.holding(end):
+            return _text(inspection(question, engine.plan, end)({}), engine)
+    columns: Mapping[str, Column] = question.columns or {}
+    rows = [[name, type_name(column.type)] for name, column in columns.items()]
+    return bodies.Table(columns=_columns({"column": "TEXT", "type": "TEXT"}), rows=rows)
+
+
+def _explain(question: Question, engine: Engine) -> bodies.Result:
+    end = _end(engine.plan, question.name)
+    if question.name and end is None:
+        return bodies.Message(
+            message=f"{question.name} has no operator of its own: nothing reads it, or its readers do its work."
+        )
+    return _text(inspection(question, engine.plan, end)(engine.monitor.nodes), engine)
+
+
+def _end(plan: Plan, name: str) -> Node | Stream | None:
+    """What gives the rows of a statement."""
+    nodes = [node for node in plan.nodes if node.statement == name]
+    ends = [
+        *(stream for stream in plan.streams if stream.name == name),
+        *(destination.input for destination in plan.destinations if destination.name == name),
+        *(node for node in nodes if node.kind == "model"),
+        *reversed(nodes),
+    ]
+    return next(iter(ends), None)
+
+
+def _columns(types: Mapping[str, str]) -> list[bodies.Column]:
+    return [bodies.Column(name=name, type=kind) for name, kind in types.items()]
+
+
+def _text(text: str, engine: Engine) -> bodies.Text:
+    return bodies.Text(text=masked(text, engine.plan.secrets))

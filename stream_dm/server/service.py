@@ -1,0 +1,97 @@
+"""What the API does, apart from HTTP. Every method may block."""
+
+import re
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
+
+from stream_dm.errors import UsageError
+from stream_dm.live.viewers import Viewer, Viewers
+from stream_dm.runtime.control import Control
+from stream_dm.runtime.program import Program
+from stream_dm.server import bodies
+from stream_dm.server.guard import Guard
+from stream_dm.server.questions import command_named, installed, prepare
+from stream_dm.sql.commands import Command, split_commands
+
+MAX_QUESTIONS = 100
+
+_CHANGES = ("create", "drop")
+
+
+class Service:
+    def __init__(self, control: Control, guard: Guard) -> None:
+        self.control = control
+        self._guard = guard
+        self._viewers = Viewers(control)
+        # The program that the guard saw must be the one that is edited.
+        self._editing = threading.Lock()
+        self._listed: tuple[Program, bodies.Listing] | None = None
+
+    def execute(self, sql: str, reset: Collection[str]) -> bodies.Results:
+        """Questions before the first change are answered before it, and the others after all changes."""
+        commands = split_commands(sql)
+        changes = [index for index, command in enumerate(commands) if command.verb in _CHANGES]
+        if any(command.verb == "query" for command in commands):
+            raise UsageError("A SELECT goes on giving rows, so it is sent alone, to /api/query.")
+        if len(commands) - len(changes) > MAX_QUESTIONS:
+            raise UsageError(f"One request takes at most {MAX_QUESTIONS} of SHOW, DESCRIBE and EXPLAIN.")
+        with self._editing if changes else nullcontext():
+            program, engine = self.control.program, self.control.engine
+            self._guard.check(commands, sql, program)
+            first = min(changes, default=len(commands))
+            results = [prepare(command, program, sql)(engine) for command in commands[:first]]
+            if changes:
+                results += self._change(commands[first:], sql, reset)
+        return bodies.Results(results=results)
+
+    def statements(self) -> bodies.Listing:
+        program = self.control.program
+        if not self._listed or self._listed[0] is not program:
+            self._listed = program, bodies.Listing(statements=installed(program, self.control.engine.plan.secrets))
+        return self._listed[1]
+
+    def query(self, sql: str) -> Viewer:
+        """Of a SELECT, or of a statement by its name."""
+        name = sql.strip().removesuffix(";")
+        if re.fullmatch(r"\w+", name) or name.lower() in self.control.program.commands:
+            return self.tail(name)
+        commands = split_commands(sql)
+        if [command.verb for command in commands] != ["query"]:
+            raise UsageError("This takes one SELECT. Other statements go to /api/sql.")
+        self._guard.check(commands, sql, self.control.program)
+        return self._viewers.open(sql)
+
+    def tail(self, name: str) -> Viewer:
+        return self._viewers.open(command_named(self.control.program, name).name)
+
+    def close(self) -> None:
+        self._viewers.close()
+
+    def _change(self, commands: list[Command], sql: str, reset: Collection[str]) -> Iterator[bodies.Result]:
+        edit = ";\n".join(command.text for command in commands if command.verb in _CHANGES)
+        kinds = {key: command.kind for key, command in self.control.program.commands.items()}
+        answers = {}
+        if questions := [command for command in commands if command.verb not in _CHANGES]:
+            edited = self.control.program.edited(edit)
+            edited.compile()
+            answers = {question.start: prepare(question, edited, sql) for question in questions}
+        lost = self.control.edit(edit, reset)
+        for command in commands:
+            if command.verb in _CHANGES:
+                yield bodies.Message(message=_outcome(command, kinds, lost))
+            else:
+                yield answers[command.start](self.control.engine)
+
+
+def _outcome(change: Command, kinds: dict[str, str], lost: Collection[str]) -> str:
+    """Brings `kinds`, which has those of the statements by name, up to date."""
+    old = kinds.get(change.key)
+    if change.verb == "drop":
+        kinds.pop(change.key, None)
+        return f"Dropped {old} {change.name}." if old else f"There is no {change.name} to drop."
+    if old and not change.replaces:
+        return f"There is already a {old} {change.name}, which stays."
+    kinds[change.key] = change.kind
+    afresh = " Its state starts afresh." * (change.key in lost)
+    return f"{'Replaced' if old else 'Created'} {change.kind} {change.name}.{afresh}"
