@@ -7,7 +7,8 @@ cuts the time to compile by two fifths.
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,21 @@ log = logging.getLogger("stream_dm")
 # Reference counting on a tuple of arrays costs over 100 ns a call, so it is off.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _creating = threading.Lock()
+_thread = threading.local()
+
+
+class NotCompiled(Exception):
+    """A kernel is not on disk, and this thread may not compile it."""
+
+
+@contextmanager
+def loading_only() -> Iterator[None]:
+    """Within, a kernel that this thread would have to compile raises NotCompiled."""
+    _thread.loads_only = True
+    try:
+        yield
+    finally:
+        _thread.loads_only = False
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
@@ -30,7 +46,7 @@ def entry_point(function: Callable[..., Any]) -> Any:
         return function
     with _creating:
         dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
-        dispatcher._cache = KernelCache(function, on_miss=_announce)
+        dispatcher._cache = KernelCache(function, on_miss=_before_compiling)
         return dispatcher
 
 
@@ -80,6 +96,12 @@ def _lowered(body: Callable[..., Any], inline: bool, arguments: tuple[Any, ...])
     )
     library.finalize()
     return result
+
+
+def _before_compiling() -> None:
+    if getattr(_thread, "loads_only", False):
+        raise NotCompiled
+    _announce()
 
 
 @cache

@@ -2,12 +2,19 @@
 
 import re
 
+from stream_dm.connector import Source
 from stream_dm.errors import UsageError
+from stream_dm.plan.bind.relation import Context
+from stream_dm.plan.bind.scalars import Scalars
+from stream_dm.plan.bind.stream import bind_stream
 from stream_dm.plan.compile import InvalidSql, compile_both
-from stream_dm.plan.logical.base import Roots
+from stream_dm.plan.logical.base import Roots, walk
+from stream_dm.plan.logical.scan import Scan
 from stream_dm.plan.physical import Node, Plan, Stream
 from stream_dm.runtime.program import Program
 from stream_dm.sql.commands import TYPED
+from stream_dm.sql.secrets import Environment
+from stream_dm.sql.statements import CreateStream
 
 QUERY = "this query"
 """The name of the added statement."""
@@ -24,9 +31,25 @@ def compiled_with(program: Program, query: str, optimize: bool) -> tuple[Roots, 
         raise UsageError(message) from None
 
 
-def upstream(end: Node | Stream) -> set[Node | Stream]:
-    """Itself and all that it reads, however indirectly."""
-    found, waiting = {end}, [end]
+def table_source(program: Program, table: str) -> Source:
+    """A source of its own for a table, so that reading it again leaves the engine's where it is."""
+    command = program.commands[table.lower()]
+    assert isinstance(command.statement, CreateStream)
+    context = Context(Scalars(Environment(), {}), table, {}, {})
+    source = scans((bind_stream(context, command.statement, program.overrides, True, None).node,))[table].stream.source
+    if not source.replayable:
+        raise UsageError(f"Table {table} cannot be read a second time. Install the join as a sink, and watch that.")
+    return source
+
+
+def scans(roots: Roots) -> dict[str, Scan]:
+    """How each stream is declared, by its name."""
+    return {node.stream.name: node for node in walk(roots) if isinstance(node, Scan)}
+
+
+def upstream(*ends: Node | Stream) -> set[Node | Stream]:
+    """They themselves and all that they read, however indirectly."""
+    found, waiting = set(ends), list(ends)
     while waiting:
         last = waiting.pop()
         new = set(last.inputs) - found if isinstance(last, Node) else set()

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +26,9 @@ from stream_dm.plan.logical.output import Write
 from stream_dm.plan.logical.scalar import Compute
 from stream_dm.plan.lowering import schema_of, unique_names
 from stream_dm.plan.physical import Node
+from stream_dm.runtime.control import Control
 from stream_dm.runtime.engine import Engine
 from stream_dm.runtime.program import Program
-
-if TYPE_CHECKING:
-    from stream_dm.runtime.control import Control
 
 MAX_ROWS = 1000
 # The model is held, and its state copied, for this many rows at a time.
@@ -39,7 +37,7 @@ _ROWS_PER_HOLD = 32
 _forms: "weakref.WeakKeyDictionary[KeyedModel, _Form]" = weakref.WeakKeyDictionary()
 
 
-def score(control: "Control", model: str, rows: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
+def score(control: Control, model: str, rows: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
     """The columns that the model would add to each row if it came next. Rows do not affect each other.
 
     A row gives the features and the PARTITION BY keys by name. Where it leaves out one that is an expression, that
@@ -49,12 +47,16 @@ def score(control: "Control", model: str, rows: Sequence[Mapping[str, Any]]) -> 
         raise UsageError(f"One request scores at most {MAX_ROWS:,} rows, and this has {len(rows):,}.")
     if control.spread:
         raise UsageError("The models of a run on Ray live in its workers, so they cannot be asked for a score.")
-    engine, program = control.engine, control.program
+    engine = control.engine
     node, operator = _find(engine, model)
+    if operator not in _forms:
+        # Only there are the program and its engine sure to belong together.
+        with control.between_steps() as engine:
+            program = control.program
+        node, operator = _find(engine, model)
+        _forms[operator] = _Form(program, node.statement, operator)
     if not rows:
         return empty_rows(operator.added)
-    if operator not in _forms:
-        _forms[operator] = _Form(program, node.statement, operator)
     inputs, times = _forms[operator].read(rows)
     streams = upstream(node)
     clock = next(clock for clock in engine.clocks if any(inlet.stream in streams for inlet in clock.inlets))
@@ -103,7 +105,7 @@ class _Form:
         spelled = pa.schema(
             (f.name, pa.int64() if pa.types.is_unsigned_integer(f.type) else f.type) for f in self._schema
         )
-        self._decoder = Decoder(name, spelled, spelled.names, FormatOptions(), "json")
+        self._decoder = Decoder(name, spelled, spelled.names, FormatOptions.parse({}), "json")
         self._compute = Project(
             self._schema, {self._names[e.output]: e.formula(self._names) for e in self._expressions}
         )

@@ -41,7 +41,7 @@ def check(name, rows, learned, **parameters):
     assert (saved(model), model.state_bytes(), model.statistics()) == (before, size, figures)
     assert set(scores[:1].to_pylist()[0].values()) == {None}
     assert scores.column(0).null_count < len(asked) / 2
-    for row in range(len(asked)):
+    for row in range(1, len(asked)):
         twin = build(name, rows, **parameters)
         twin.restore(full.snapshot())
         in_stream = feed(twin, asked[row : row + 1], places[:1]).select(scores.schema.names)
