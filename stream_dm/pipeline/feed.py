@@ -50,7 +50,6 @@ class Feed:
     def read_all(self, frames: Mapping[str, Rows]) -> None:
         """Reads every input to its end, as a run on files does."""
         engine = self.engine
-        guards = {name: InputGuard(inlet, proven=False) for name, inlet in engine.inlets.items()}
         with ExitStack() as stack:
             for name, inlet in engine.inlets.items():
                 stack.callback(inlet.stream.source.close)
@@ -58,12 +57,10 @@ class Feed:
                     inlet.stream.source.give(inlet.stream, frames[name], STEP_ROWS)
                 inlet.open_source("python", until_end=True)
             stack.pop_all()
-        with closing(Readers(engine.inlets.values(), STEP_ROWS)) as readers:
+        with closing(Readers(engine.inlets.values(), STEP_ROWS, doubted=True)) as readers:
+            readers.start()
             while not engine.ended():
-                arrivals = readers.take()
-                for name, arrival in arrivals.items():
-                    guards[name].check(arrival)
-                self._step(arrivals)
+                self._step(readers.take())
                 for clock in engine.clocks:
                     readers.pause(clock.paused(), clock.crowded())
 
@@ -92,7 +89,7 @@ class Feed:
             while not arrivals or set(arrivals[-1].fetch.statuses.values()) != {Status.ENDED}:
                 arrivals.append(inlet.intake.admit(source.read(STEP_ROWS, 0, ()), wall_clock()))
                 guard.check(arrivals[-1])
-                inlet.has_good_rows |= any(part.rows.num_rows for part in arrivals[-1].parts)
+                inlet.has_good_rows |= arrivals[-1].has_rows
         for arrival in arrivals:
             self._step({table.name: arrival})
 

@@ -16,7 +16,7 @@ TOKEN = "for-this-test"
 
 @contextmanager
 def service(name, folder, environment, *more):
-    """Its command from the compose file, but on loopback. It gives a check that returns True while it runs, else its log."""
+    """Its command from the compose file, but on loopback. Gives a check: True while it runs, else its log."""
     verb, file, *options = SERVICES[name]["command"]
     options = [option.replace("0.0.0.0", "127.0.0.1") for option in options]
     with (folder / f"{name}.log").open("w") as log:
