@@ -1,0 +1,84 @@
+"""Asking a running model for scores."""
+
+import random
+
+import pytest
+
+from stream_dm.errors import UsageError
+from stream_dm.live.scoring import score
+from stream_dm.state import codec
+from tests.live.engines import live, post
+from tests.running import at, read_lines, wait_for
+
+PROGRAM = """
+CREATE STREAM s (id BIGINT, shop TEXT, amount DOUBLE, country TEXT, bad BOOLEAN, items TEXT[], ts TIMESTAMP,
+                 WATERMARK FOR ts AS ts) FROM 'ingest:' WITH (idle = '0s');
+CREATE VIEW v AS SELECT * RENAME (shop AS store) FROM s;
+CREATE MODEL fraud ON v USING linear FEATURES (ln(amount) AS size, country) PARTITION BY store
+LABEL bad AFTER INTERVAL '5' SECOND;
+CREATE MODEL ahead ON s USING forecast FEATURES (amount);
+CREATE MODEL baskets ON s USING frequent_itemsets(min_support => 0.5, size => 1000) FEATURES (items);
+CREATE SINK verdicts INTO 'verdicts.jsonl' AS SELECT id, probability FROM fraud;
+CREATE SINK forecasts INTO 'forecasts.jsonl' AS SELECT id, forecast FROM ahead;
+"""
+
+
+@pytest.fixture(scope="module")
+def control(tmp_path_factory):
+    rng = random.Random(1)
+    amounts = [rng.uniform(1, 100) + number for number in range(300)]
+    rows = [
+        {"id": n, "shop": "a", "amount": amount, "country": rng.choice("xy"), "bad": n % 300 + 50 < amount, "ts": at(n)}
+        for n, amount in enumerate(amounts)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("scoring"))
+        with live(PROGRAM) as control:
+            # The pause lets every label come due.
+            post(control, "s", [*rows, {"id": 300, "shop": "a", "amount": 350, "ts": at(310)}])
+            wait_for(lambda: len(read_lines("forecasts.jsonl")) == 301)
+            yield control
+
+
+def saved(control):
+    with control.between_steps() as engine:
+        return b"".join(codec.encode({}, engine.snapshot_nodes()))
+
+
+def test_a_score_teaches_nothing_and_is_what_the_stream_then_gives(control):
+    event = {"id": 301, "amount": 420.0, "country": "x", "ts": at(312)}
+    before = saved(control)
+    (verdict,) = score(control, "FRAUD", [event | {"Store": "a"}]).to_pylist()
+    (forecast,) = score(control, "ahead", [event]).to_pylist()
+    score(control, "fraud", [{"store": "new", "country": "new"}, {"store": "a", "country": "new"}] * 50)
+    assert saved(control) == before
+    post(control, "s", [event | {"shop": "a"}])
+    wait_for(lambda: len(read_lines("forecasts.jsonl")) == len(read_lines("verdicts.jsonl")) == 302)
+    assert read_lines("verdicts.jsonl")[-1]["probability"] == verdict["probability"]
+    assert read_lines("forecasts.jsonl")[-1]["forecast"] == forecast["forecast"]
+    assert verdict["reasons"] is not None
+
+
+def test_a_feature_is_given_or_computed_or_missing(control):
+    rows = [{"size": 0}, {"amount": 1}, {"size": 0, "amount": 99}, {"size": None, "amount": 1}, {}]
+    given, computed, both, null, missing = score(control, "fraud", [row | {"store": "a"} for row in rows]).to_pylist()
+    assert given == computed == both != null == missing
+    assert set(score(control, "fraud", [{"store": "b", "size": 1}]).to_pylist()[0].values()) == {None}
+    assert score(control, "fraud", []).schema.names == ["prediction", "confidence", "probability", "reasons"]
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "message"),
+    [
+        ("fraud", [{"contry": "x"}], "no feature or column contry. Did you mean country"),
+        ("fraud", [{}, {"size": "large"}], "Row 2: Column size"),
+        ("fraud", [{"amount": -1}], "Row 1: Cannot compute"),
+        ("fraud", [[1, 2]], "is an object"),
+        ("fraud", [{}] * 1001, "at most 1,000"),
+        ("fruad", [{}], "Did you mean fraud"),
+        ("baskets", [{}], "mines patterns"),
+    ],
+)
+def test_a_mistake_is_explained(control, model, rows, message):
+    with pytest.raises(UsageError, match=message):
+        score(control, model, rows)
