@@ -1,5 +1,6 @@
 """CREATE SINK, ALERT and METRIC, and a bare SELECT."""
 
+import json
 from collections.abc import Mapping
 
 import pyarrow as pa
@@ -42,13 +43,16 @@ def bind_output(
         raise SqlError(f"{scheme_of(place.url)}:// can be read, but not written to.", place.at)
     given = Given(scalars, statement.name, statement.options, changed, place.stale)
     options, *alert_options = given.parse([place.connector.sink_options, *[AlertOptions] * (statement.kind == "alert")])
+    schema = _schema(fields)
     if alert_options:
         with given.blame(statement.name):
             alert = Alert(_schema(fields), name, keys, alert_options[0], relation.slide, relation.timed)
         node = _watch(statement, relation, keys, alert)
         fields = {column.name: column for column in node.makes}
+        kind = "absent" if alert_options[0].absent else "present" if keys or alert_options[0].timer else "once"
+        schema = _schema(fields).with_metadata({"alert": json.dumps({"by": keys, "kind": kind})})
     with given.blame(place.at):
-        sink = place.connector.sink(place.url, options, _schema(fields))
+        sink = place.connector.sink(place.url, options, schema)
     return Write(inputs=(node,), statement=name, fields=fields, url=place.shown, sink=sink)
 
 
