@@ -163,6 +163,18 @@ def test_a_dead_endpoint_stops_no_scoring_and_kills_lose_no_alert():
     assert not any(b"s3cr3t" in path.read_bytes() for path in [Path("log"), Path("state/checkpoint")])
 
 
+def test_alerts_for_a_revoked_url_go_to_the_one_that_replaces_it():
+    write_lines("in.jsonl", [{"n": n} for n in range(5)])
+    with Hook(lambda body: 404) as hook:
+        sql = f"CREATE STREAM s (n BIGINT) FROM 'in.jsonl'; CREATE ALERT a INTO '{hook.url}' AS SELECT n FROM s"
+        run(sql, state="state", step_rows=2, stop_at=2)
+        hook.answer = lambda body: 200
+        run(sql.replace("s3cr3t", "renewed"), state="state")
+    assert [(sent.path, sent.body["n"]) for sent in hook.requests if sent.status == 200] == [
+        ("/hook/renewed", n) for n in range(5)
+    ]
+
+
 def test_tls_is_verified(tmp_path):
     certificate, key = make_certificate(tmp_path / "hook")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -46,15 +46,25 @@ class _Host:
     """One Alertmanager. It has a thread of its own, so that one which hangs holds up no other."""
 
     def __init__(self, receiver: Receiver) -> None:
-        self.receiver = receiver
+        self._receiver, self._answered = receiver, True
         self.thread = ThreadPoolExecutor(1, "alertmanager")
         self.waiting: deque[Future[None]] = deque()
 
     def post(self, body: str) -> Future[None]:
         while self.waiting and (self.waiting[0].done() or len(self.waiting) > _MOST_WAITING_FOR_A_HOST):
             self.waiting.popleft().cancel()
-        self.waiting.append(self.thread.submit(self.receiver.post, body, {}))
+        self.waiting.append(self.thread.submit(self._post, body))
         return self.waiting[-1]
+
+    def _post(self, body: str) -> None:
+        try:
+            self._receiver.post(body, {})
+        except NotNow as reason:
+            if self._answered:
+                log.warning("An Alertmanager is out of reach (%s).", reason)
+            self._answered = False
+            raise
+        self._answered = True
 
 
 class AlertmanagerSink(QueuedSink):
@@ -152,8 +162,10 @@ class AlertmanagerSink(QueuedSink):
             if (failure := answer.exception()) is None:
                 return
             failures.append(failure)
-        self._resend_at = 0.0 if any(isinstance(failure, NotNow) for failure in failures) else self._resend_at
-        raise next((failure for failure in failures if isinstance(failure, NotNow)), failures[0])
+        if passing := [failure for failure in failures if isinstance(failure, NotNow)]:
+            # A host that comes back may have forgotten what is firing.
+            self._resend_at = 0.0
+        raise (passing or failures)[0]
 
 
 def _api_urls(url: str, tls: bool) -> Iterator[str]:
