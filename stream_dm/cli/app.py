@@ -137,6 +137,23 @@ def explain(
 
 
 @app.command()
+def infer(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A file, glob or topic, or - for standard input.")],
+    settings: Annotated[
+        list[str] | None, typer.Option("--with", metavar="option=value", help="Set an option of the stream.")
+    ] = None,
+    rows: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="The most records to look at.")] = 10_000,
+    wait: Annotated[str, typer.Option(metavar="DURATION", help="How long to listen to a live source.")] = "5s",
+) -> None:
+    """Print a CREATE STREAM for a file or topic."""
+    from stream_dm.cli import arguments
+    from stream_dm.infer.sampling import options_of
+    from stream_dm.infer.statement import infer as infer_statement
+
+    print(infer_statement(url, options_of(settings or ()), rows, arguments.seconds("--wait", wait)))
+
+
+@app.command()
 def demo(
     name: Annotated[Demo, typer.Argument()] = Demo.fraud,
     listen: Listen = None,

@@ -50,6 +50,15 @@ def check_names(
         _compare(stream, "", list(schema), declared, seen, fixed, hint)
 
 
+def check_names_in_types(stream: str, schema: pa.Schema, declared: Sequence[str], kinds: Sequence[pa.DataType]) -> None:
+    """For messages with schemas. A later schema may add a field, so they are judged as JSON is."""
+    seen: Seen = {}
+    for kind in dict.fromkeys(kinds):
+        _note_type(kind, seen)
+    if seen:
+        _compare(stream, "", list(schema), declared, seen, False, "")
+
+
 def _note_type(kind: pa.DataType, seen: Seen) -> None:
     if pa.types.is_struct(kind):
         for field in kind:

@@ -36,18 +36,22 @@ class Events(NamedTuple):
 def debezium_events(messages: Tokens, table: bool) -> Events:
     """A stream takes the inserts and snapshot reads, and a table every change."""
     (before, after, op), _, codes = _unwrapped(messages, _EVENT)
-    letters = np.zeros(len(codes), np.uint8)
-    spelled = (op.kinds == STRING) & (op.ends - op.starts == 1) & (codes == GOOD)
-    letters[spelled] = op.data[op.starts[spelled]]
-    verdicts = np.full(256, NOT_AN_EVENT, np.uint8)
-    verdicts[[_CREATE, _READ]] = GOOD
-    verdicts[[_UPDATE, _DELETE]] = GOOD if table else EMPTY
-    verdicts[[_TRUNCATE, _MESSAGE]] = TRUNCATION if table else EMPTY, EMPTY
-    codes = np.where(codes == GOOD, verdicts[letters], codes)
-    deleted = (letters == _DELETE) & table
+    codes, deleted = verdicts(op, codes, table)
     rows = _either(deleted, before, after) if deleted.any() else after
     codes[(codes == GOOD) & (rows.kinds != BARE) & ~deleted] = NO_ROW
     return Events(only(codes == GOOD, rows), deleted, codes)
+
+
+def verdicts(op: Tokens, codes: Array, table: bool) -> tuple[Array, Array]:
+    """The codes of events with these operations, and which of them delete a row."""
+    letters = np.zeros(len(codes), np.uint8)
+    spelled = (op.kinds == STRING) & (op.ends - op.starts == 1) & (codes == GOOD)
+    letters[spelled] = op.data[op.starts[spelled]]
+    by_letter = np.full(256, NOT_AN_EVENT, np.uint8)
+    by_letter[[_CREATE, _READ]] = GOOD
+    by_letter[[_UPDATE, _DELETE]] = GOOD if table else EMPTY
+    by_letter[[_TRUNCATE, _MESSAGE]] = TRUNCATION if table else EMPTY, EMPTY
+    return np.where(codes == GOOD, by_letter[letters], codes), (letters == _DELETE) & table
 
 
 def key_names(primary_key: Sequence[str]) -> json_scan.Names:

@@ -2,14 +2,17 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_dm.columns import Array, flags, values
+from stream_dm.columns import TIMESTAMP, Array, flags, values
 from stream_dm.formats import changes, json_scan, numbers, text, times
+from stream_dm.formats.encoder import as_text
 from stream_dm.formats.options import FormatOptions
 from stream_dm.formats.tokens import (
     BARE,
@@ -27,6 +30,15 @@ from stream_dm.formats.tokens import (
 from stream_dm.options import DAY
 
 Converted = tuple[pa.Array, Faults]
+
+
+class Scan(NamedTuple):
+    """A batch of records, read."""
+
+    columns: list[Converted]
+    codes: Array
+    faults: Faults
+    deleted: Array
 
 
 def explain(tokens: Tokens, codes: Array, reasons: Mapping[int, str], kind: pa.DataType | None = None) -> Faults:
@@ -109,6 +121,34 @@ class Converter:
         if faults and self._options.envelope and (types.is_decimal(kind) or types.is_floating(kind)):
             faults = {row: fault + changes.BASE64_HINT for row, fault in faults.items()}
         return column, faults | earlier
+
+    def retyped(self, column: pa.Array, kind: pa.DataType) -> Converted:
+        """A typed column as another type. Unless the cast is exact, its values are spelled out and read."""
+        if column.type == kind:
+            return column, {}
+        types = pa.types
+        if types.is_dictionary(column.type):
+            return self.retyped(column.dictionary_decode(), kind)
+        own = column.type
+        if types.is_timestamp(own) and kind == TIMESTAMP and (own.tz or not self._options.timezone):
+            return column.cast(kind, safe=False), {}
+        if (types.is_integer(own) or types.is_floating(own)) and kind == pa.float64():
+            return column.cast(kind, safe=False), {}
+        if types.is_integer(own) and types.is_integer(kind):
+            with suppress(pa.ArrowInvalid):
+                return column.cast(kind), {}
+        if types.is_binary(own) or types.is_large_binary(own):
+            tokens = tokens_of(column.cast(pa.binary()), STRING)
+        elif types.is_string(kind):
+            return as_text(column), {}
+        else:
+            is_text = types.is_string(own) or types.is_large_string(own) or types.is_string_view(own)
+            tokens = tokens_of(as_text(column), STRING if is_text else BARE)
+        return self.convert(tokens, kind, self.mark(numbers.LIKELY_POINT))
+
+    def mark(self, otherwise: int) -> int:
+        """The decimal mark of numbers in text."""
+        return ord(self._options.decimal) if self._options.decimal else otherwise
 
     def _days_or_dates(self, tokens: Tokens, kind: pa.DataType) -> Converted:
         """Debezium writes a date as the days since 1970."""

@@ -12,13 +12,15 @@ from stream_dm.columns import TIMESTAMP, Array, empty_rows, present
 from stream_dm.connector import MAX_MESSAGE_BYTES
 from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.formats import audit, changes, csv_scan, json_scan
-from stream_dm.formats.convert import Converted, Converter, explain, to_text
+from stream_dm.formats.avro import rows as avro
+from stream_dm.formats.avro.messages import Schemas
+from stream_dm.formats.convert import Converted, Converter, Scan, explain, to_text
 from stream_dm.formats.encoder import as_text, json_values
 from stream_dm.formats.layout import Layout
 from stream_dm.formats.numbers import LIKELY_POINT
 from stream_dm.formats.options import FormatOptions
 from stream_dm.formats.text import strip_lines
-from stream_dm.formats.tokens import BARE, EMPTY, FAULT, GOOD, NULL, STRING, Faults, Tokens, readable, tokens_of
+from stream_dm.formats.tokens import EMPTY, FAULT, GOOD, NULL, STRING, Faults, Tokens, readable, tokens_of
 
 __all__ = ["TOO_LARGE", "Decoded", "Decoder", "FormatOptions", "as_text", "payloads"]
 
@@ -38,13 +40,6 @@ class Decoded(NamedTuple):
     bad: Array
     details: pa.Array
     """What is wrong with each of the `bad` records."""
-
-
-class _Scan(NamedTuple):
-    columns: list[Converted]
-    codes: Array
-    faults: Faults
-    deleted: Array
 
 
 class Decoder:
@@ -75,8 +70,12 @@ class Decoder:
         self._converter = Converter(options)
         self._names = json_scan.names_of(columns.names)
         self._reported: set[str] = set()
-        if options.envelope and self._format != "json":
-            raise UsageError(f"{stream_name} has envelope = 'debezium', which is read from JSON, not {self._format}.")
+        if self._format == "avro" and default_format != "avro":
+            raise UsageError(f"{stream_name} has format = 'avro', which is read from Kafka topics only.")
+        if options.envelope and self._format not in ("json", "avro"):
+            raise UsageError(
+                f"{stream_name} has envelope = 'debezium', which is read from JSON or Avro, not {self._format}."
+            )
         if self._format == "text" and len(declared) > 1:
             raise UsageError(
                 f"Stream {stream_name} has format = 'text', which fills one column with each line. "
@@ -132,19 +131,27 @@ class Decoder:
         if self._format != "text":
             keyed = any("_key" in batch.schema.names for batch in samples)
             named = pa.schema(field for at, field in enumerate(self._columns) if not (keyed and at in self._key_at))
-            rows = [self._event_rows(batch) for batch in samples] if self._options.envelope else samples
-            audit.check_names(self._stream, named, self._declared, rows, self._format == "json")
+            if self._format == "avro":
+                kinds = [
+                    kind for batch in samples for kind in Schemas.of(batch).row_types(bool(self._options.envelope))
+                ]
+                audit.check_names_in_types(self._stream, named, self._declared, kinds)
+            else:
+                rows = [self.event_rows(batch) for batch in samples] if self._options.envelope else samples
+                audit.check_names(self._stream, named, self._declared, rows, self._format == "json")
         stamps = pa.schema([(field.name, pa.string()) for field in self.schema if field.type == TIMESTAMP])
         if stamps.names and samples and not (self._options.timestamp_unit or self._options.timestamp_format):
             spelled = Decoder(self._stream, stamps, self._declared, self._options, self._format)
             spelled._reported = self._reported
             audit.check_epochs(self._stream, pa.concat_batches([spelled.decode(batch).rows for batch in samples]))
 
-    def _event_rows(self, records: pa.RecordBatch) -> pa.RecordBatch:
+    @staticmethod
+    def event_rows(records: pa.RecordBatch) -> pa.RecordBatch:
+        """The rows in Debezium's JSON events, as messages of their own."""
         events = changes.debezium_events(tokens_of(records.column("_value"), STRING), table=True)
         return pa.record_batch({"_value": to_text(changes.only(~events.deleted, events.rows))[0]})
 
-    def _complete_keys(self, scan: _Scan, records: pa.RecordBatch) -> None:
+    def _complete_keys(self, scan: Scan, records: pa.RecordBatch) -> None:
         """Turns tombstones into deletions, and takes what a row lacks of its primary key from the record's key."""
         keyed = "_key" in records.schema.names and "_value" in records.schema.names
         tombstones = np.zeros(records.num_rows, np.bool_)
@@ -155,15 +162,31 @@ class Decoder:
             column, wrong = scan.columns[at]
             lacking = ~present(column) & (scan.codes == GOOD)
             if keyed and lacking.any():
-                tokens = changes.key_fields(records.column("_key"), lacking, self._key_names)[part]
-                found, unreadable = self._converter.convert(tokens, column.type, LIKELY_POINT)
-                wrong = {row: f", in the record's key{text}" for row, text in unreadable.items()} | wrong
+                found, unreadable = self._key_part(records, lacking, part)
+                wrong = unreadable | wrong
                 column = pc.if_else(pa.array(lacking), found, column)
                 lacking &= ~present(column)
             if self._options.envelope:
                 # The event before the tombstone has already deleted the row.
                 scan.codes[lacking & tombstones] = EMPTY
             scan.columns[at] = column, dict.fromkeys(np.flatnonzero(lacking).tolist(), _NO_KEY) | wrong
+
+    def _key_part(self, records: pa.RecordBatch, wanted: Array, part: int) -> Converted:
+        """One column of the primary key, from the keys of the wanted records."""
+        key = pa.schema(self._columns.field(at) for at in self._key_at)
+        tokens = changes.key_fields(records.column("_key"), wanted, self._key_names)[part]
+        found, unreadable = self._converter.convert(tokens, key.types[part], LIKELY_POINT)
+        faults = {row: f", in the record's key{text}" for row, text in unreadable.items()}
+        if self._format != "avro":
+            return found, faults
+        framed, columns, wrong = avro.read_keys(records, wanted, key, self._converter)
+        faults = {row: text for row, text in faults.items() if not framed[row]} | wrong
+        return pc.if_else(pa.array(framed), columns[part], found), faults
+
+    def _avro(self, messages: Tokens, schemas: Schemas) -> Scan:
+        if self._options.envelope:
+            return avro.read_events(messages, schemas, self._columns, self._converter, self._key_at)
+        return avro.read_rows(messages, schemas, self._columns, self._converter)
 
     def _changes(self, messages: Tokens) -> tuple[list[Tokens], Array, Array]:
         rows, deleted, codes = changes.debezium_events(messages, table=bool(self._key_at))
@@ -174,10 +197,13 @@ class Decoder:
             found = [cell if at in self._key_at else changes.only(~deleted, cell) for at, cell in enumerate(found)]
         return found, codes, deleted
 
-    def _messages(self, records: pa.RecordBatch) -> _Scan:
+    def _messages(self, records: pa.RecordBatch) -> Scan:
         messages = tokens_of(records.column("_value"), STRING)
         oversized = np.flatnonzero(messages.ends - messages.starts > MAX_MESSAGE_BYTES + 1).tolist()
         messages.kinds[oversized] = NULL
+        if self._format == "avro":
+            scan = self._avro(messages, Schemas.of(records))
+            return scan._replace(faults=scan.faults | dict.fromkeys(oversized, TOO_LARGE))
         mark, reasons, noun = LIKELY_POINT, changes.REASONS, "message"
         deleted = np.zeros(records.num_rows, np.bool_)
         if self._options.envelope:
@@ -199,12 +225,12 @@ class Decoder:
             mark, noun = layout.mark, "row"
             if layout.header_line:
                 csv_scan.blank_repeats(messages, readable(layout.header_line.encode()), codes)
-        mark = ord(self._options.decimal) if self._options.decimal else mark
+        mark = self._converter.mark(mark)
         columns = [
             self._converter.convert(tokens, kind, mark) for tokens, kind in zip(found, self._columns.types, strict=True)
         ]
         faults = {row: f"The {noun}{text[1:]}" for row, text in explain(messages, codes, reasons).items()}
-        return _Scan(columns, codes, faults | dict.fromkeys(oversized, TOO_LARGE), deleted)
+        return Scan(columns, codes, faults | dict.fromkeys(oversized, TOO_LARGE), deleted)
 
     def _lines(self, messages: Tokens) -> tuple[list[Tokens], Array]:
         lines = Tokens(messages.data, messages.starts.copy(), messages.ends.copy(), messages.kinds)
@@ -212,38 +238,15 @@ class Decoder:
         strip_lines(lines, codes)
         return [lines] * len(self._columns), codes
 
-    def _fields(self, records: pa.RecordBatch) -> _Scan:
+    def _fields(self, records: pa.RecordBatch) -> Scan:
         fields = records.column("_fields")
         children = fields.flatten()
         places = self._locate(fields.type.names, records)
         columns = [
-            (pa.nulls(len(fields), kind), {}) if place is None else self._retyped(children[place], kind)
+            (pa.nulls(len(fields), kind), {}) if place is None else self._converter.retyped(children[place], kind)
             for place, kind in zip(places, self._columns.types, strict=True)
         ]
-        return _Scan(columns, (~present(fields)).astype(np.uint8), {}, np.zeros(len(fields), np.bool_))
-
-    def _retyped(self, column: pa.Array, kind: pa.DataType) -> Converted:
-        """A typed column as another type. Unless the cast is always exact, its values are spelled out and read."""
-        if column.type == kind:
-            return column, {}
-        types = pa.types
-        if types.is_dictionary(column.type):
-            return self._retyped(column.dictionary_decode(), kind)
-        own = column.type
-        if types.is_timestamp(own) and kind == TIMESTAMP and (own.tz or not self._options.timezone):
-            return column.cast(kind, safe=False), {}
-        if (types.is_integer(own) or types.is_floating(own)) and kind == pa.float64():
-            return column.cast(kind, safe=False), {}
-        if types.is_signed_integer(own) and types.is_integer(kind) and own.bit_width <= kind.bit_width:
-            return column.cast(kind), {}
-        if types.is_binary(own) or types.is_large_binary(own):
-            tokens = tokens_of(column.cast(pa.binary()), STRING)
-        elif types.is_string(kind):
-            return as_text(column), {}
-        else:
-            is_text = types.is_string(own) or types.is_large_string(own) or types.is_string_view(own)
-            tokens = tokens_of(as_text(column), STRING if is_text else BARE)
-        return self._converter.convert(tokens, kind, ord(self._options.decimal or chr(LIKELY_POINT)))
+        return Scan(columns, (~present(fields)).astype(np.uint8), {}, np.zeros(len(fields), np.bool_))
 
     def _locate(self, names: Sequence[str], records: pa.RecordBatch) -> list[int | None]:
         """Where each column is among a file's, in any letter case."""

@@ -23,6 +23,8 @@ _PLAIN_NUMBER = r"^[+-]?[0-9]+(?:\.[0-9]+)?$"
 
 def check_format(schema: pa.Schema, format: str) -> None:
     """Raises UsageError if rows with these columns cannot be written so."""
+    if format == "avro":
+        raise UsageError("format = 'avro' is written to Kafka topics only.")
     if format == "text" and len(schema) != 1:
         raise UsageError(f"format = 'text' writes one column, but the query has {len(schema)}.")
 

@@ -25,7 +25,7 @@ def _unit(value: object) -> object:
 
 LOWER_CASE = BeforeValidator(lambda value: str(value).lower())
 Delimiter = Annotated[str, AfterValidator(_delimiter)]
-Format = Annotated[Literal["json", "csv", "tsv", "text", "parquet"], LOWER_CASE]
+Format = Annotated[Literal["json", "csv", "tsv", "text", "parquet", "avro"], LOWER_CASE]
 
 
 class FormatOptions(Options):

@@ -1,9 +1,11 @@
 """A file or pipe as batches of records, in bounded memory."""
 
 import codecs
+import json
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +43,9 @@ class Place(NamedTuple):
     """That of the last record."""
     head: int = 0
     """How many of the first bytes decided the layout."""
+    torn: int = 0
+    """The length of the last record, if the input ended where that may not have."""
+    torn_lines: int = 0
 
 
 class RecordReader:
@@ -125,6 +130,8 @@ class RecordReader:
             if count:
                 self._row_bytes = used / count
                 messages = _gathered(data, starts[:count], ends[:count])
+                if self.ended and ends[count - 1] == len(data):
+                    self._note_if_torn(messages[-1].as_py(), passed - int(lines[count - 1]))
                 return self._records(messages, lines[:count].astype(np.int64) + first_line, partition)
             if used:
                 continue
@@ -136,6 +143,14 @@ class RecordReader:
                 return None
             size = min(4 * size, MAX_MESSAGE_BYTES + 1)
         return self._pass_long_line(partition, stop)
+
+    def _note_if_torn(self, record: bytes, lines: int) -> None:
+        if self._format == "json":
+            with suppress(ValueError, RecursionError):
+                json.loads(record)
+                return
+        if not record.endswith((b"\n", b"\r")):
+            self.place = self.place._replace(torn=len(record), torn_lines=lines)
 
     def _cut(self, data: Array, final: bool, *found: Array) -> tuple[int, int, int]:
         if self._layout:
@@ -189,7 +204,9 @@ class RecordReader:
         rest = self._buffer[size:]
         # A small rest is copied, so that a paused file does not hold on to its last large read.
         self._buffer = memoryview(bytes(rest)) if len(rest) < size else rest
-        self.place = self.place._replace(byte=self.place.byte + size, line=self.place.line + lines)
+        self.place = self.place._replace(
+            byte=self.place.byte + size, line=self.place.line + lines, torn=0, torn_lines=0
+        )
 
 
 def _gathered(data: Array, starts: Array, ends: Array) -> pa.Array:

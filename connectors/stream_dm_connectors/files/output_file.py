@@ -24,6 +24,14 @@ def writing(path: Path) -> Iterator[None]:
         raise StreamDmError(f"Cannot write {path}: {failure.strerror or failure}.") from None
 
 
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
 class Changed(StreamDmError):
     def __init__(self, path: Path) -> None:
         super().__init__(
@@ -99,11 +107,7 @@ class OutputFile:
         if self._descriptor is not None and self._regular:
             os.fsync(self._descriptor)
             if not self._named_durably:
-                folder = os.open(self.path.parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+                sync_folder(self.path.parent)
                 self._named_durably = True
         return {"length": self.length, "checksum": zlib.crc32(self.tail)}
 

@@ -2,8 +2,10 @@
 
 import gzip
 import io
+import logging
 import os
 import stat
+import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,13 +16,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stream_dm.connector import Position
+from stream_dm.connector import MAX_MESSAGE_BYTES, Position
 from stream_dm.errors import StreamDmError
 from stream_dm.formats.options import TextFileOptions
 from stream_dm.formats.reader import MAX_READ_BYTES, Place, RecordReader
 from stream_dm_connectors.files.names import is_gzip
 
+log = logging.getLogger("stream_dm")
+
 _CHECKED_BYTES = 2**19
+_QUIET_SECONDS = 0.25
 
 
 def _changed(path: str) -> StreamDmError:
@@ -33,8 +38,8 @@ def _changed(path: str) -> StreamDmError:
 class _Reopening(io.RawIOBase):
     """The first bytes of a file, which is open only during a read, so that any number can be read side by side."""
 
-    def __init__(self, path: str, found: os.stat_result) -> None:
-        self._path, self._found = path, found
+    def __init__(self, path: str, found: os.stat_result, size: int) -> None:
+        self._path, self._found, self._size = path, found, size
         self._at = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -45,7 +50,7 @@ class _Reopening(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        room = memoryview(buffer)[: self._found.st_size - self._at]
+        room = memoryview(buffer)[: self._size - self._at]
         with open(self._path, "rb") as file:
             file.seek(self._at)
             if file.readinto(room) < len(room) or not os.path.samestat(os.fstat(file.fileno()), self._found):
@@ -69,7 +74,7 @@ class Partition(ABC):
             self._found = os.stat(path)
         if not stat.S_ISREG(self._found.st_mode):
             raise StreamDmError(f"{path} is not a regular file. To read a pipe, use FROM '-'.")
-        self.size = self._found.st_size
+        self.size = self._size_to_read()
         self._verify(saved)
         self.ended = bool(saved.get("ended")) and saved["size"] == self.size
 
@@ -111,6 +116,9 @@ class Partition(ABC):
     def _next(self, max_rows: int, stop: Position) -> tuple[pa.RecordBatch | None, Position, bool]:
         """Records before `stop`, where reading then stands, and whether that is the end."""
 
+    def _size_to_read(self) -> int:
+        return self._found.st_size
+
     def _verify(self, position: Position) -> None:
         if "size" in position:
             with self._reporting():
@@ -122,7 +130,7 @@ class Partition(ABC):
         return self._checksum(self.size)
 
     def _checksum(self, size: int) -> int:
-        file = _Reopening(self.path, self._found)
+        file = _Reopening(self.path, self._found, self.size)
         head = file.read(min(size, _CHECKED_BYTES))
         file.seek(max(len(head), size - _CHECKED_BYTES))
         return zlib.crc32(file.read(size - file.tell()), zlib.crc32(head))
@@ -157,11 +165,14 @@ class TextPartition(Partition):
     def _next(self, max_rows: int, stop: Position) -> tuple[pa.RecordBatch | None, Position, bool]:
         until = Place(*stop) if stop else None
         if self._open is None:
-            raw = _Reopening(self.path, self._found)
+            raw = _Reopening(self.path, self._found, self.size)
             file = gzip.GzipFile(fileobj=raw, mode="rb") if is_gzip(self.path) else raw
             reader = RecordReader(self.path, file.readinto, self._format, self._options)
             saved = Place(*self.position.get("at", ()))
             reader.begin(saved.head or (until.head if until else None))
+            if saved.torn and (until is None or until.byte > saved.byte):
+                file.seek(saved.byte)
+                saved = self._mended(saved, file.read(1))
             if saved.head:
                 file.seek(saved.byte)
                 reader.go_to(saved)
@@ -169,6 +180,27 @@ class TextPartition(Partition):
         reader = self._open[1]
         records = reader.read(max_rows, self.number, until.byte if until else None)
         return records, list(reader.place), reader.ended
+
+    def _mended(self, place: Place, following: bytes | None) -> Place:
+        """Goes back to the start of a record that was read before all of it was written."""
+        if not following or following in b"\r\n":
+            return place
+        line = place.line - place.torn_lines
+        log.warning("%s, line %d was unfinished when the last run read it. It is now read whole.", self.path, line)
+        return Place(place.byte - place.torn, line, place.offset - 1, place.head)
+
+    def _size_to_read(self) -> int:
+        """A file that is being written mostly ends inside a line, so this waits a moment for the rest of it."""
+        size = self._found.st_size
+        if is_gzip(self.path) or not size or not 0 <= time.time() - self._found.st_mtime < _QUIET_SECONDS:
+            return size
+        with self._reporting(), open(self.path, "rb") as file:
+            file.seek(size - 1)
+            rest = file.readline(MAX_MESSAGE_BYTES)
+            while not rest.endswith(b"\n") and 0 <= time.time() - self._found.st_mtime < _QUIET_SECONDS:
+                time.sleep(0.01)
+                rest += file.readline(MAX_MESSAGE_BYTES - len(rest))
+        return size - 1 + len(rest)
 
 
 class ParquetPartition(Partition):

@@ -5,13 +5,16 @@ import logging
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import pyarrow as pa
+from pydantic import ByteSize, Field
 
 from stream_dm.connector import Output, Position, Resume, Sink
-from stream_dm.errors import StreamDmError
+from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.formats.encoder import check_format, encode_pieces, header_line
 from stream_dm.formats.options import OutputOptions
+from stream_dm.options import SECOND, Duration
 from stream_dm_connectors.files.names import format_of, is_gzip, local_path
 from stream_dm_connectors.files.output_file import Changed, OutputFile, writing
 
@@ -23,10 +26,21 @@ class FileSinkOptions(OutputOptions):
     """Keep what the file holds, and go on at its end if it is rotated between runs."""
     lazy: bool = False
     """Create nothing until the first row."""
+    roll_rows: int | None = Field(None, ge=1)
+    roll_size: ByteSize | None = Field(None, ge=1)
+    """Of the rows as they are in memory; the file is smaller."""
+    roll_age: Annotated[Duration, Field(ge=SECOND // 10)] | None = None
+    """How long a file's first row waits at most."""
+
+    @property
+    def rolls(self) -> bool:
+        return bool(self.roll_rows or self.roll_size or self.roll_age)
 
 
 class FileSink(Sink):
     def __init__(self, url: str, options: FileSinkOptions, schema: pa.Schema) -> None:
+        if options.rolls:
+            raise UsageError("Only Parquet files roll. A text file can be read while it grows.")
         self._file = OutputFile(Path(local_path(url)))
         self.path = self._file.path
         self._options = options

@@ -4,9 +4,16 @@ kafka-python supplies connections, TLS, SASL and the protocol's messages. The re
 record batches pass between the socket and the kernels without a Python object for each message.
 """
 
-from stream_dm.connector import Connector
+from stream_dm.connector import Connector, Source
+from stream_dm_connectors.kafka.avro_source import AvroSource
 from stream_dm_connectors.kafka.settings import SinkOptions, SourceOptions
 from stream_dm_connectors.kafka.sink import KafkaSink
 from stream_dm_connectors.kafka.source import KafkaSource
 
-CONNECTOR = Connector(KafkaSource, SourceOptions, KafkaSink, SinkOptions)
+
+def kafka_source(url: str, options: SourceOptions) -> Source:
+    topic = KafkaSource(url, options)
+    return AvroSource(topic, options) if options.schema_registry else topic
+
+
+CONNECTOR = Connector(kafka_source, SourceOptions, KafkaSink, SinkOptions)

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from crc32c import crc32c
 
 from stream_dm.columns import Array, present
+from stream_dm.connector import MAX_MESSAGE_BYTES
 from stream_dm_connectors.kafka import compression
 from stream_dm_connectors.kafka import record_kernels as kernels
 from stream_dm_connectors.kafka.settings import Compression
@@ -27,12 +29,20 @@ class Stamp(NamedTuple):
 
 
 class Messages:
-    def __init__(self, keys: pa.Array | None, values: pa.Array) -> None:
+    def __init__(
+        self, keys: pa.Array | None, values: pa.Array, set_aside: Callable[[int, int], None] | None = None
+    ) -> None:
+        """`set_aside` takes the row and size of a message that is too large, or raises."""
+        self._set_aside = set_aside
         keys = pa.nulls(len(values), pa.large_binary()) if keys is None else keys
         self._keyed = present(keys).copy()
         self._key_bounds, self._keys = _buffers(keys)
         self._bounds, self._values = _buffers(values)
         self.sizes = np.diff(self._bounds + self._key_bounds)
+
+    def set_aside(self, row: int) -> None:
+        assert self._set_aside
+        self._set_aside(row, int(self.sizes[row]))
 
     def place(self, partitions: int, keyless: int) -> dict[int, Array]:
         """The rows of each partition, in order. Those without a key go to `keyless`."""
@@ -40,6 +50,10 @@ class Messages:
         placed = np.full(len(self._keyed), keyless, np.uint16 if partitions <= 2**16 else np.int32)
         kernels.place_keys(self._keyed, self._key_bounds, self._keys, partitions, placed)
         groups = np.split(np.argsort(placed, kind="stable"), np.cumsum(np.bincount(placed))[:-1])
+        if (oversized := self.sizes > MAX_MESSAGE_BYTES).any():
+            for row in np.flatnonzero(oversized).tolist():
+                self.set_aside(row)
+            groups = [rows[~oversized[rows]] for rows in groups]
         return {partition: rows for partition, rows in enumerate(groups) if len(rows)}
 
     def batch(self, rows: Array, limit: int, codec: Compression, stamp: Stamp) -> tuple[bytes, int]:

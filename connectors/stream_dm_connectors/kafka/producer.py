@@ -7,7 +7,6 @@ from kafka import errors
 from kafka.protocol.producer import ProduceRequest
 
 from stream_dm.columns import Array
-from stream_dm.errors import StreamDmError
 from stream_dm_connectors.kafka.client import Client, Topic, check
 from stream_dm_connectors.kafka.encoding import Messages, Stamp
 from stream_dm_connectors.kafka.settings import Address, Compression
@@ -70,22 +69,15 @@ class Producer:
             for answer in sorted(answers, key=lambda answer: answer.error_code != 0):
                 partition = answer.index
                 rows, count = unsent[partition], batches[partition][1]
-                if answer.error_code in _TOO_LARGE:
-                    self._shrink_batches(messages, rows[:count])
+                if answer.error_code not in _TOO_LARGE:
+                    check(answer.error_code, f"write to topic {client.topic}", answer.error_message)
+                    if transactions:
+                        transactions.count_written(partition, count)
+                elif count == 1:
+                    messages.set_aside(int(rows[0]))
+                else:
+                    self._batch_bytes = min(self._batch_bytes, int(messages.sizes[rows[:count]].sum()) // 2)
                     continue
-                check(answer.error_code, f"write to topic {client.topic}", answer.error_message)
-                if transactions:
-                    transactions.count_written(partition, count)
                 unsent[partition] = rows[count:]
                 if count == len(rows):
                     del unsent[partition]
-
-    def _shrink_batches(self, messages: Messages, refused: Array) -> None:
-        size = int(messages.sizes[refused].sum())
-        if len(refused) == 1:
-            raise StreamDmError(
-                f"A message of {size:,} bytes is too large for topic {self._client.topic}. Raise the topic's "
-                "max.message.bytes and run again. Or filter such rows out and run once with --reset <sink>, which "
-                "leaves out the rows that the sink still owes."
-            )
-        self._batch_bytes = min(self._batch_bytes, size // 2)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from stream_dm.errors import UsageError, did_you_mean
+from stream_dm.formats.options import LOWER_CASE, Format
 from stream_dm.options import OptionError, Options
 
 _HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::(\d{1,5}))?", re.ASCII)
@@ -139,15 +140,73 @@ Start = Literal["earliest", "latest"] | datetime
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 
-class SourceOptions(Options):
+class RegistryOptions(Options):
+    format: Format | None = None
+    """If unset, 'avro' where there is a schema_registry, else 'json'."""
+    schema_registry: str | None = None
+    """Its URL, or several with commas between them."""
+    schema_registry_user: SecretStr | None = None
+    schema_registry_password: SecretStr | None = None
+    schema_registry_token: SecretStr | None = None
+    schema_registry_ca_file: str | None = None
+    schema_registry_cert_file: str | None = None
+    schema_registry_key_file: str | None = None
+
+    @field_validator("schema_registry")
+    @classmethod
+    def _plain_urls(cls, urls: str) -> str:
+        if "@" in urls:
+            raise ValueError("give credentials as schema_registry_user and schema_registry_password")
+        for url in urls.split(","):
+            found = re.fullmatch(rf"https?://{_HOST.pattern}(/[\w.~%/:-]*)?", url.strip(), re.ASCII)
+            if not found or int(found[3] or 0) >= 2**16:
+                raise ValueError("expected a URL such as 'http://localhost:8081'")
+        return urls
+
+    @field_validator("schema_registry_token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr) -> SecretStr:
+        if not re.fullmatch(r"[!-~]+", token.get_secret_value()):
+            raise ValueError("expected printable ASCII without spaces")
+        return token
+
+    @model_validator(mode="after")
+    def _registry_is_whole(self) -> Self:
+        given = {name for name in self.model_fields_set if name.startswith("schema_registry") or name == "key_format"}
+        if given and self.format not in (None, "avro"):
+            raise ValueError(f"{min(given)} goes with format = 'avro'")
+        if (given or self.format == "avro") and not self.schema_registry:
+            raise ValueError("Avro needs the option schema_registry, such as 'http://localhost:8081'")
+        if bool(self.schema_registry_user) != bool(self.schema_registry_password):
+            raise ValueError("schema_registry_user and schema_registry_password go together")
+        if self.schema_registry_token and self.schema_registry_user:
+            raise ValueError("give either schema_registry_token or schema_registry_user")
+        if self.schema_registry_key_file and not self.schema_registry_cert_file:
+            raise ValueError("schema_registry_key_file needs schema_registry_cert_file")
+        if any(name.endswith("file") for name in given) and "http://" in (self.schema_registry or ""):
+            raise ValueError("certificates need a schema_registry that starts with https://")
+        return self
+
+
+class SourceOptions(RegistryOptions):
+    key_format: Annotated[Literal["avro"], LOWER_CASE] | None = None
+    """Says that every record's key is Avro too."""
     start: Annotated[Start, BeforeValidator(_parse_start)] = "earliest"
     group: str | None = Field(None, min_length=1, max_length=249)
     skip_gaps: bool = False
     kafka: dict[str, object] = Field({}, repr=False)
 
 
-class SinkOptions(Options):
-    format: Literal["json", "csv", "text"] = "json"
+class Oversized(Options):
+    """What becomes of rows too large for the topic. Like any option with a dot, it also holds for the steps that a
+    recovery repeats, which is where a stopped run meets the row again."""
+
+    file: str = Field(min_length=1)
+
+
+class SinkOptions(RegistryOptions):
+    format: Annotated[Literal["json", "csv", "text", "avro"], LOWER_CASE] | None = None
+    oversized: Oversized | None = None
     key: str | None = None
     delivery: Literal["exactly_once", "at_least_once"] = "exactly_once"
     compression: Compression = "none"

@@ -1,6 +1,9 @@
 """A topic as a sink."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -8,8 +11,10 @@ import pyarrow as pa
 from stream_dm.columns import concat_rows
 from stream_dm.connector import MAX_MESSAGE_BYTES, Output, Position, Resume, Sink
 from stream_dm.errors import StreamDmError, did_you_mean
-from stream_dm.formats.encoder import as_text, check_format, encode
+from stream_dm.formats.avro import writer as avro
+from stream_dm.formats.encoder import as_text, check_format, encode, encode_lines
 from stream_dm.options import OptionError
+from stream_dm_connectors.files.output_file import OutputFile, writing
 from stream_dm_connectors.kafka.settings import SinkOptions, parse_endpoint
 
 if TYPE_CHECKING:
@@ -17,14 +22,22 @@ if TYPE_CHECKING:
     from stream_dm_connectors.kafka.delivery import AtLeastOnce, ExactlyOnce
     from stream_dm_connectors.kafka.encoding import Messages
 
+log = logging.getLogger("stream_dm")
+
 
 class KafkaSink(Sink):
     remote = True
+    hands_over = False
 
     def __init__(self, url: str, options: SinkOptions, schema: pa.Schema) -> None:
         self._endpoint = parse_endpoint(url, options.kafka)
         self._options = options
-        check_format(schema, options.format)
+        self._format = options.format or "json"
+        self._avro_schema = avro.schema_text(schema) if options.schema_registry else None
+        self._schema_id: int | None = None
+        if not self._avro_schema:
+            check_format(schema, self._format)
+        self.path = Path(options.oversized.file).expanduser() if options.oversized else None
         self._key = None if options.key is None else _key_column(options.key, schema)
         self._client: Client | None = None
         self._delivery: AtLeastOnce | ExactlyOnce
@@ -34,6 +47,11 @@ class KafkaSink(Sink):
         from stream_dm_connectors.kafka.client import Client
         from stream_dm_connectors.kafka.delivery import AtLeastOnce, ExactlyOnce
 
+        if self._avro_schema and self._schema_id is None:
+            from stream_dm_connectors.kafka.registry import Registry
+
+            with closing(Registry(self._options)) as registry:
+                self._schema_id = registry.register(f"{self._endpoint.topic}-value", self._avro_schema)
         self._client = client = self._client or Client(self._endpoint)
         self._run = client.run
         if self._options.delivery == "exactly_once":
@@ -59,14 +77,23 @@ class KafkaSink(Sink):
 
         rows = concat_rows([output.rows for output in outputs])
         keys = None if self._key is None else _key_bytes(rows.column(self._key))
-        messages = Messages(keys, encode(rows, self._options.format))
-        if (largest := int(messages.sizes.max())) > MAX_MESSAGE_BYTES:
+        values = encode(rows, self._format) if self._schema_id is None else avro.encode(rows, self._schema_id)
+        return Messages(keys, values, lambda row, size: self._set_aside(rows.slice(row, 1), size))
+
+    def _set_aside(self, row: pa.RecordBatch, size: int) -> None:
+        """It is on disk before the rows around it are committed, so a crash may repeat it but never loses it."""
+        problem = f"A message of {size:,} bytes is too large for topic {self._endpoint.topic}"
+        if self.path is None:
             raise StreamDmError(
-                f"A message of {largest:,} bytes is too large for topic {self._endpoint.topic}: "
-                f"the limit is {MAX_MESSAGE_BYTES >> 20} MiB. Filter such rows out and run once with --reset <sink>, "
-                "which leaves out the rows that the sink still owes."
+                f"{problem}. Raise the topic's max.message.bytes (up to {MAX_MESSAGE_BYTES >> 20} MiB) and run again. "
+                "Or run with --with <sink>.oversized.file=FILE.jsonl, which puts such rows there and sends the rest."
             )
-        return messages
+        with writing(self.path), closing(OutputFile(self.path)) as file:
+            file.create()
+            file.start_at(None)
+            file.append((b"" if file.tail[-1:] in b"\n" else b"\n") + encode_lines(row, "json"))
+            file.sync()
+        log.warning("%s. Its row is in %s.", problem, self.path)
 
 
 def _key_column(name: str, schema: pa.Schema) -> int:

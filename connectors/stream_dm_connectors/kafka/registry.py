@@ -1,0 +1,115 @@
+"""A client for the REST API of Confluent's schema registry, which others serve too."""
+
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from stream_dm.connector import Unavailable
+from stream_dm.errors import StreamDmError
+from stream_dm.formats.avro.messages import Entry
+from stream_dm_connectors.access import AccessOptions
+from stream_dm_connectors.kafka.settings import RegistryOptions
+
+UNKNOWN = "is not in the schema registry"
+
+_TIMEOUT_SECONDS = 5.0
+_MEDIA_TYPE = "application/vnd.schemaregistry.v1+json"
+# The registry's own codes for a missing subject, version and schema. A proxy's 404 has none of them.
+_NOT_FOUND = (40401, 40402, 40403)
+_REFUSALS = (400, 409, 422)
+
+
+class Registry:
+    """Calls raise Unavailable for all that may pass, so that no message is judged without its schema."""
+
+    def __init__(self, options: RegistryOptions) -> None:
+        self._urls = [url.strip().rstrip("/") for url in (options.schema_registry or "").split(",")]
+        user, password = options.schema_registry_user, options.schema_registry_password
+        headers = {"Accept": f"{_MEDIA_TYPE}, application/json", "Content-Type": _MEDIA_TYPE}
+        if options.schema_registry_token:
+            headers["Authorization"] = f"Bearer {options.schema_registry_token.get_secret_value()}"
+        tls = AccessOptions(
+            ca_file=options.schema_registry_ca_file,
+            cert_file=options.schema_registry_cert_file,
+            key_file=options.schema_registry_key_file,
+        )
+        self._http = httpx.Client(
+            auth=(user.get_secret_value(), password.get_secret_value()) if user and password else None,
+            headers=headers,
+            verify=tls.tls_context(),
+            timeout=_TIMEOUT_SECONDS,
+            # Like the brokers, it is reached directly.
+            trust_env=False,
+        )
+
+    def schema(self, id: int) -> Entry:
+        found = self._call("GET", f"/schemas/ids/{id}", "schema") if 0 < id < 2**31 else None
+        if found is None:
+            return UNKNOWN
+        if found.get("schemaType") not in (None, "AVRO"):
+            return f"is {str(found['schemaType'])[:20]}, not Avro"
+        return tuple(self._texts(found, set()))
+
+    def register(self, subject: str, schema: str) -> int:
+        found = self._call("POST", f"/subjects/{quote(subject, safe='')}/versions", "id", {"schema": schema})
+        if found is None:
+            raise StreamDmError(f"The schema registry does not know the subject {subject}, and will not create it.")
+        return int(found["id"])
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _texts(self, found: dict[str, Any], seen: set[str]) -> list[str]:
+        """The schema's text, after those that it refers to."""
+        texts = []
+        for reference in found.get("references") or ():
+            path = f"/subjects/{quote(reference['subject'], safe='')}/versions/{int(reference['version'])}"
+            if path not in seen:
+                seen.add(path)
+                if referred := self._call("GET", f"{path}?deleted=true", "schema"):
+                    texts += self._texts(referred, seen)
+        return [*texts, found["schema"]]
+
+    def _call(self, method: str, path: str, expected: str, body: Any = None) -> dict[str, Any] | None:
+        """The answer, which has the field `expected`, or None if the registry has no such thing."""
+        url = self._urls[0]
+        try:
+            response = self._http.request(method, url + path, json=body)
+        except httpx.HTTPError as failure:
+            if "CERTIFICATE_VERIFY_FAILED" in str(failure):
+                raise StreamDmError(
+                    f"The schema registry at {url} has a certificate that is not trusted. "
+                    "schema_registry_ca_file names the authority to trust."
+                ) from None
+            raise self._try_another(f"the schema registry at {url}: {failure or 'no answer'}") from None
+        status, answer = response.status_code, _json_object(response)
+        if status == 200 and expected in answer:
+            return answer
+        if status == 404 and answer.get("error_code") in _NOT_FOUND:
+            return None
+        if status in (401, 403):
+            raise StreamDmError(
+                f"The schema registry at {url} refuses {method} {path} (HTTP {status}). Check "
+                "schema_registry_user and schema_registry_password, or schema_registry_token, and their rights."
+            )
+        if status in _REFUSALS and body:
+            raise StreamDmError(
+                f"The schema registry refuses the schema of this sink's rows ({path}): "
+                f"{str(answer.get('message'))[:500]!r}. Cast the columns to their earlier types, change the subject's "
+                "compatibility, or write to another topic."
+            )
+        doubt = "" if status >= 500 or status == 429 else ", which is not a schema registry's answer; check the URL"
+        raise self._try_another(f"the schema registry at {url} answers HTTP {status}{doubt}")
+
+    def _try_another(self, reason: str) -> Unavailable:
+        self._urls = self._urls[1:] + self._urls[:1]
+        return Unavailable(reason)
+
+
+def _json_object(response: httpx.Response) -> dict[str, Any]:
+    try:
+        answer = response.json()
+    except ValueError:
+        return {}
+    return answer if isinstance(answer, dict) else {}

@@ -1,0 +1,1 @@
+"""A CREATE STREAM from a sample of the data."""

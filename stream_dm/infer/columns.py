@@ -1,0 +1,176 @@
+"""The columns of a sample, and the options that reading them takes."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import TIMESTAMP, Array, concat_rows
+from stream_dm.errors import StreamDmError
+from stream_dm.formats.avro.messages import Schemas
+from stream_dm.formats.convert import Converter
+from stream_dm.formats.decoder import Decoded, Decoder
+from stream_dm.formats.layout import Layout
+from stream_dm.formats.numbers import LIKELY_POINT
+from stream_dm.formats.options import FormatOptions
+from stream_dm.infer.sampling import Sample, messages_of, parsed
+from stream_dm.infer.types import Guesser, declarable, is_nameable, looks_like_epochs, parse_json
+from stream_dm.plan.physical import METADATA
+
+_MAX_COLUMNS = 1000
+_EVENT_FIELDS = {"op", "before", "after"}
+_LOCAL_DAY = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d{4}( \d\d?:\d\d(:\d\d)?)?")
+
+Types = dict[str, pa.DataType]
+
+
+class Columns:
+    """Every type in `types` has been tried on the sample by the decoder that a run would use."""
+
+    def __init__(self, sample: Sample, given: Mapping[str, str]) -> None:
+        self._sample, self._given = sample, given
+        self.options = dict(sample.options)
+        self.notes: list[str] = []
+        if self._holds_change_events():
+            self.options["envelope"] = "debezium"
+        self._declared: list[str] = []
+        proposed = self._nameable(self._proposed())
+        self._declared = list(proposed)
+        self._unusable = self._bad({})
+        self.types = {name: fit for name, kind in proposed.items() if (fit := self._fit(name, kind)) is not None}
+        if not self.types:
+            details = [detail for read in self._decode({}) for detail in read.details.to_pylist()]
+            raise StreamDmError(f"The sample has no column that can be read. {next(iter(details), '')}".strip())
+        if self._unusable:
+            first = next(read.details[0].as_py() for read in self._decode({}) if len(read.bad))
+            self.notes.append(f"{self._unusable:,} of the records will be dead letters. The first: {first}")
+
+    def column(self, name: str, kind: pa.DataType) -> tuple[pa.Array, Array]:
+        """One column of the usable records, and the partition of each."""
+        reads = self._decode({name: kind})
+        partitions = [
+            batch["_partition"].to_numpy()[slice(None) if read.kept is None else read.kept]
+            for batch, read in zip(self._sample.records, reads, strict=True)
+        ]
+        return concat_rows([read.rows for read in reads]).column(0), np.concatenate(partitions)
+
+    def _format_options(self) -> FormatOptions:
+        options: FormatOptions = parsed(self.options | dict(self._given), FormatOptions)
+        return options
+
+    def _decode(self, types: Types) -> list[Decoded]:
+        sample = self._sample
+        decoder = Decoder("sample", pa.schema(types), self._declared, self._format_options(), sample.format)
+        return [decoder.decode(batch) for batch in sample.records]
+
+    def _bad(self, types: Types) -> int:
+        return sum(len(read.bad) for read in self._decode(types))
+
+    def _fit(self, name: str, kind: pa.DataType) -> pa.DataType | None:
+        for tried in dict.fromkeys((kind, pa.string())):
+            if self._bad({name: tried}) == self._unusable:
+                return tried
+        # Where a column is known by its place, leaving it out would shift the others.
+        if self._sample.format in ("csv", "tsv", "text"):
+            self.notes.append(f"Some of {name!r} is not UTF-8 text, and those rows will be dead letters.")
+            return pa.string()
+        self.notes.append(f"Left out: {name!r}, which has values that no type reads, such as raw bytes.")
+        return None
+
+    def _nameable(self, proposed: Types) -> Types:
+        kept: dict[str, str] = {}
+        for name in proposed:
+            if not is_nameable(name) or name.lower() in METADATA.names or name.lower() in kept:
+                self.notes.append(f"Left out: {name[:60]!r}, as no column can have that name.")
+            else:
+                kept[name.lower()] = name
+        if len(kept) > _MAX_COLUMNS:
+            raise StreamDmError(f"The sample has {len(kept):,} fields; infer takes up to {_MAX_COLUMNS:,}.")
+        return {name: proposed[name] for name in kept.values()}
+
+    def _holds_change_events(self) -> bool:
+        records = self._sample.records
+        if self._sample.format == "avro":
+            fields = [set(kind.names) for batch in records for kind in Schemas.of(batch).row_types(False)]
+        elif self._sample.format == "json":
+            events = [item.get("payload", item) for item in parse_json(messages_of(records)[:20])]
+            fields = [set(event) for event in events if isinstance(event, dict)]
+        else:
+            return False
+        return bool(fields) and all(names >= _EVENT_FIELDS for names in fields)
+
+    def _guesser(self) -> Guesser:
+        options = self._format_options()
+        return Guesser(Converter(options), bool(options.timestamp_format))
+
+    def _proposed(self) -> Types:
+        records, envelope = self._sample.records, bool(self._format_options().envelope)
+        if "_fields" in records[0].schema.names:
+            return self._own_types(batch.schema.field("_fields").type for batch in records)
+        if self._sample.format == "avro":
+            return self._own_types(kind for batch in records for kind in Schemas.of(batch).row_types(envelope))
+        if self._sample.format == "json":
+            objects = parse_json(messages_of(list(map(Decoder.event_rows, records)) if envelope else records))
+            return self._guesser().fields(objects)
+        return {"line": pa.string()} if self._sample.format == "text" else self._cell_types()
+
+    def _own_types(self, structs: Iterable[pa.DataType]) -> Types:
+        types: Types = {}
+        for struct in dict.fromkeys(structs):
+            if self._sample.format != "avro":
+                self._note_repeats(struct.names)
+            for field in struct:
+                if struct.names.count(field.name) == 1:
+                    types.setdefault(field.name, declarable(field.type))
+        for name in [name for name, kind in types.items() if kind == pa.int64()]:
+            if looks_like_epochs(name, self.column(name, pa.string())[0].drop_null().to_pylist()):
+                types[name] = TIMESTAMP
+        return types
+
+    def _cell_types(self) -> Types:
+        records = self._sample.records
+        layouts = [layout for layout in map(Layout.of, records) if layout]
+        headers = dict.fromkeys(tuple(layout.header) for layout in layouts if layout.header)
+        if headers:
+            repeated = {name for header in headers for name in self._note_repeats(header)}
+            names = [name for name in dict.fromkeys(sum(headers, ())) if name not in repeated]
+        else:
+            delimiter = layouts[0].delimiter if layouts else self._format_options().delimiter
+            names = [f"column{at + 1}" for at in range(self._width(delimiter))]
+        self._declared = names
+        cells = {name: self.column(name, pa.string())[0].drop_null().to_pylist() for name in names}
+        if not self._format_options().timestamp_format:
+            self._find_timestamp_format(cells)
+        guesser, mark = self._guesser(), layouts[0].mark if layouts else LIKELY_POINT
+        return {name: guesser.of_cells(name, texts, mark) for name, texts in cells.items()}
+
+    def _width(self, delimiter: str | None) -> int:
+        """The usual count of cells in rows without a header."""
+        delimiter = delimiter or ("\t" if self._sample.format == "tsv" else ",")
+        rows = [message.decode(errors="replace") for message in messages_of(self._sample.records)]
+        unquoted = [re.sub(r'"[^"]*"', "", row) for row in rows if row.strip()]
+        return statistics.mode([row.count(delimiter) + 1 for row in unquoted] or [0])
+
+    def _note_repeats(self, names: Sequence[str]) -> list[str]:
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        self.notes += [f"Left out: {name[:60]!r}, as several columns have that name." for name in repeated]
+        return repeated
+
+    def _find_timestamp_format(self, cells: Mapping[str, list[str]]) -> None:
+        """For dates such as 31.01.2024, if a day past the 12th shows which number is the month."""
+        for name, texts in cells.items():
+            found = [match for text in texts if (match := _LOCAL_DAY.fullmatch(text.strip()))]
+            if not found or len(found) < len(texts):
+                continue
+            day_first, month_first = (any(int(match[group]) > 12 for match in found) for group in (1, 3))
+            if day_first == month_first:
+                self.notes.append(
+                    f"{name!r} holds dates whose day and month cannot be told apart: set timestamp_format."
+                )
+            elif "timestamp_format" not in self.options:
+                _, mark, _, clock, seconds = found[0].groups()
+                day = mark.join(("%d", "%m", "%Y") if day_first else ("%m", "%d", "%Y"))
+                self.options["timestamp_format"] = day + (" %H:%M" if clock else "") + (":%S" if seconds else "")

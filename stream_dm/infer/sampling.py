@@ -1,0 +1,139 @@
+"""The first records of a source, read so that nothing remembers it."""
+
+import io
+import re
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from stream_dm.connector import Source, Status, find_connector, scheme_of
+from stream_dm.errors import StreamDmError, UsageError, did_you_mean
+from stream_dm.formats.options import FormatOptions, TextFileOptions
+from stream_dm.formats.reader import RecordReader
+from stream_dm.options import Options
+from stream_dm.plan.physical import TimeOptions
+
+_MAX_BYTES = 16 * 2**20
+_DELIMITERS = b",\t;|"
+# A sample has a session of its own, which ends with its connection and takes no stream's place.
+_NO_SESSION = {"session_expiry": 0, "client_id": None}
+
+
+@dataclass(frozen=True)
+class Sample:
+    records: list[pa.RecordBatch]
+    source: Source
+    format: str
+    options: dict[str, str]
+    """Those that reading the records takes, beyond the given ones."""
+
+
+def options_of(arguments: Iterable[str]) -> dict[str, str]:
+    pairs = [argument.partition("=") for argument in arguments]
+    if not all(equals and re.fullmatch(r"[\w.]+", name) for name, equals, _ in pairs):
+        raise UsageError("--with takes option=value, such as format=csv.")
+    return {name.lower(): value for name, _, value in pairs}
+
+
+def parsed(given: Mapping[str, str], kind: type[Options]) -> Any:
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        group, dot, member = name.partition(".")
+        if group in kind.model_fields:
+            if dot and not isinstance(values.setdefault(group, {}), dict):
+                raise UsageError(f"{group} is given both alone and with a dot.")
+            (values[group] if dot else values)[member or name] = value
+    return kind.parse(values)
+
+
+def take_sample(url: str, given: Mapping[str, str], rows: int, seconds: float) -> Sample:
+    connector = find_connector(url)
+    if connector.source is None or scheme_of(url) == "ingest":
+        raise UsageError("There is nothing to read at this URL. Name a file, a topic, or - for standard input.")
+    known = [*TimeOptions.model_fields, *FormatOptions.model_fields, *connector.source_options.model_fields]
+    for name in given:
+        if name.partition(".")[0] not in known:
+            raise UsageError(f"Unknown setting {name}.{did_you_mean(name, known)}")
+    parsed(given, TimeOptions)
+    chosen = parsed(given, FormatOptions).format
+    # A pipe can be read only once, so it is taken as lines until they show its format.
+    as_lines = url == "-" and not chosen
+    options = parsed({**given, "format": "text"} if as_lines else given, connector.source_options)
+    options = options.model_copy(update={k: v for k, v in _NO_SESSION.items() if k in type(options).model_fields})
+    # As a member of a shared subscription, it would take messages from the others.
+    source = connector.source(re.sub(r"(?i)^(mqtts?://[^/]*/)\$share/[^/]*/", r"\1", url), options)
+    records, ended = _read(source, rows, seconds)
+    if as_lines:
+        return _cut_again(records, source, given, ended)
+    if format := chosen or source.format or ("parquet" if "_fields" in records[0].schema.names else None):
+        return Sample(records, source, format, {})
+    found = _format_of(messages_of(records))
+    return Sample(records, source, found.get("format", "json"), found)
+
+
+def messages_of(records: list[pa.RecordBatch]) -> list[bytes]:
+    return [message for batch in records for message in batch.column("_value").drop_null().to_pylist()]
+
+
+def _read(source: Source, rows: int, seconds: float) -> tuple[list[pa.RecordBatch], bool]:
+    records: list[pa.RecordBatch] = []
+    statuses: set[Status] = set()
+    count = size = 0
+    with closing(source):
+        source.open({}, f"infer-{uuid.uuid4().hex}", until_end=False)
+        deadline = time.monotonic() + seconds
+        while count < rows and size < _MAX_BYTES and statuses != {Status.ENDED}:
+            if source.live and time.monotonic() > deadline:
+                break
+            fetch = source.read(rows - count, 0.1, ())
+            statuses = set(fetch.statuses.values())
+            for batch in filter(len, fetch.records):
+                records.append(batch)
+                count, size = count + len(batch), size + batch.nbytes
+            if source.senders_wait and fetch.positions:
+                source.acknowledge(fetch.positions)
+            # A log has shown all that it holds. Any other source may show more by waiting.
+            if records and source.remote and not source.senders_wait and statuses == {Status.CAUGHT_UP}:
+                break
+    if not records and source.live and statuses != {Status.ENDED}:
+        problem = "No message came" if statuses == {Status.CAUGHT_UP} else "The source could not be read"
+        raise StreamDmError(f"{problem} within {seconds:g} seconds. Check the URL, or allow longer with --wait.")
+    if not records:
+        raise StreamDmError("The input has no rows to infer a stream from.")
+    return records, statuses == {Status.ENDED}
+
+
+def _format_of(messages: list[bytes]) -> dict[str, str]:
+    """The options for messages that came without a name to tell their format."""
+
+    def mostly(pattern: bytes) -> bool:
+        return 2 * sum(bool(re.match(pattern, message)) for message in messages) >= len(messages)
+
+    if mostly(rb"(\xef\xbb\xbf)?\s*\{"):
+        return {}
+    if mostly(rb"(?s)\0.{4}"):
+        raise StreamDmError("The messages look like Avro. Name their registry: --with schema_registry=URL.")
+    for delimiter in _DELIMITERS:
+        counts = [message.count(delimiter) for message in messages]
+        if (usual := max(set(counts), key=counts.count)) and counts.count(usual) >= 0.8 * len(counts):
+            return {"format": "csv"} | ({} if delimiter == ord(",") else {"delimiter": chr(delimiter)})
+    return {"format": "text"}
+
+
+def _cut_again(lines: list[pa.RecordBatch], source: Source, given: Mapping[str, str], ended: bool) -> Sample:
+    text = b"".join(messages_of(lines))
+    format = "json" if re.match(rb"\s*(\{|\[\s*[{\]])", text) else "csv"
+    reader = RecordReader("Standard input", io.BytesIO(text).readinto, format, parsed(given, TextFileOptions))
+    reader.begin()
+    records = list(iter(lambda: reader.read(2**16, 0), None))
+    if not records:
+        raise StreamDmError("The input has no rows to infer a stream from.")
+    if not ended and len(records[-1]) > 1:
+        # The sample may have stopped inside a record of several lines.
+        records[-1] = records[-1][:-1]
+    return Sample(records, source, format, {} if format == "json" else {"format": format})
