@@ -36,7 +36,7 @@ _OPERATOR_SERIES = (
     ("state_bytes", "state_bytes", "Memory held by an operator's state."),
 )
 _SINK_SERIES = (
-    ("rows_out_total", "rows", "Rows delivered."),
+    ("rows_out_total", "rows", "Rows that a sink took."),
     ("sink_backlog_rows", "backlog", "Rows that a sink has taken and not yet delivered."),
     ("sink_reachable", "reachable", "1 while the sink answers."),
 )

@@ -79,7 +79,8 @@ def test_a_producer_with_old_stamps_is_pointed_out(line):
 
 def test_the_cause_and_a_sinks_backlog_are_series(line):
     line.read(1, (), UNREACHABLE)
-    line.engine.monitor.sinks["select_1"].backlog = 7
+    sink = line.engine.monitor.sinks["select_1"].sink = line.engine.plan.destinations[0].sink
+    sink.backlog = 7
     text = scrape(line.engine.monitor, line.engine.clocks)
     waits = [row for row in text.decode().splitlines() if row.startswith("stream_dm_clock_waiting")]
     assert [row for row in waits if not row.endswith(" 0.0")] == [

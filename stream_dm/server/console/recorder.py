@@ -4,18 +4,16 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from stream_dm.connector import Output
 from stream_dm.plan.physical import Node, Plan
+from stream_dm.runtime.control import Control
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine, Step
 from stream_dm.runtime.monitor import Monitor
 from stream_dm.server.console.rows import Row, shown_rows
-
-if TYPE_CHECKING:
-    from stream_dm.runtime.control import Control
 
 KEPT_ROWS = 50
 KEPT_POINTS = 360
@@ -75,7 +73,7 @@ class History:
 class Recorder:
     """What it shows is replaced whole and never changed, so any thread may read it."""
 
-    def __init__(self, control: "Control") -> None:
+    def __init__(self, control: Control) -> None:
         self.started = time.time()
         self.rates: Mapping[str, float] = {}
         """Each of `totals`, a second, over the last few seconds."""

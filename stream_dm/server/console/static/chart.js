@@ -14,16 +14,19 @@ export function lineChart(series, { width, timed, label }) {
   const [low, high] = extent(drawn.map(([, y]) => y), Math.abs(drawn[0][1]) / 100 || 1);
   const yStep = roundStep(high / 3 - low / 3);
   const [bottom, top] = [Math.floor(low / yStep) * yStep, Math.ceil(high / yStep) * yStep];
+  if (!Number.isFinite(top - bottom)) return null;
   const levels = multiples(yStep, bottom, top).map((y) => [y, levelName(y, yStep)]);
   const left = 12 + 7 * Math.max(4, ...levels.map(([, name]) => name.length));
   const across = scale(firstX, lastX, left, width - RIGHT);
   const up = scale(bottom, top, HEIGHT - BOTTOM, TOP);
-  if (!Number.isFinite(top - bottom)) return null;
 
   const wanted = (lastX - firstX) / Math.max(2, (width - left) / 120);
   const xStep = timed ? timeStep(wanted) : Math.max(1, roundStep(wanted));
   const ticks = multiples(xStep, firstX, lastX).filter((x) => across(x) < width - 32);
   const tickName = (x) => (!timed ? count(x) : xStep >= 86400 ? instant(x).slice(0, 10) : instant(x).slice(11));
+  const paths = series.map(({ points, dashed }, index) =>
+    svg(`path.line.colour${index}`, { d: trace(points, across, up), class: dashed && "dashed" }),
+  );
   return h(
     "figure",
     svg(
@@ -34,9 +37,7 @@ export function lineChart(series, { width, timed, label }) {
         svg("text", { x: left - 8, y: up(y) + 4, "text-anchor": "end" }, name),
       ]),
       ticks.map((x) => svg("text", { x: across(x), y: HEIGHT - 5, "text-anchor": "middle" }, tickName(x))),
-      series.map(({ points, dashed }, index) =>
-        svg(`path.line.colour${index}`, { d: trace(points, across, up), class: dashed && "dashed" }),
-      ),
+      paths.reverse(),
     ),
     h(
       "figcaption",
@@ -45,7 +46,7 @@ export function lineChart(series, { width, timed, label }) {
           "span",
           h(`i.colour${index}`, { class: dashed && "dashed" }),
           clipped(name, 40),
-          h("b", figure(points.findLast(([, y]) => y !== null)?.[1] ?? NaN)),
+          h("b", latest(points)),
         ),
       ),
     ),
@@ -62,6 +63,11 @@ export function sparkline(values) {
     svg("polygon", { points: `0,24 ${line} 100,24` }),
     svg("polyline", { points: line }),
   );
+}
+
+function latest(points) {
+  const point = points.findLast(([, y]) => y !== null);
+  return point ? figure(point[1]) : "–";
 }
 
 const isFinitePoint = (point) => point !== undefined && point.every(Number.isFinite);

@@ -36,9 +36,10 @@ function graph() {
   const { cards, edges, width, height } = layOut(overview.plan);
   const scale = Math.max(SMALLEST_SCALE, Math.min(1, byId("graph").clientWidth / width));
   const flowing = new Set(overview.plan.filter((part) => part.rate > 0).map((part) => part.id));
+  const size = { width: Math.floor(width * scale), height: Math.ceil(height * scale) };
   return svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, width: Math.floor(width * scale), height: Math.ceil(height * scale) },
+    { viewBox: `0 0 ${width} ${height}`, ...size, role: "group", "aria-label": "The plan" },
     svg("g", edges.map((edge) => drawnEdge(edge, flowing.has(edge.from)))),
     svg("g", cards.map(drawnCard)),
   );
@@ -78,7 +79,8 @@ function drawnCard({ parts, x, y, height }) {
 function drawnPart(part, index) {
   const name = part.url === undefined ? part.kind : transport(part);
   const [note, worrying] = noteOn(part);
-  const spoken = `${part.statement}: ${name}, ${rate(part.rate)} ${note}`;
+  // A metric gives no rows.
+  const flow = rate(part.kind === "metric" ? part.rate_in : part.rate);
   return svg(
     "g.part",
     {
@@ -86,14 +88,14 @@ function drawnPart(part, index) {
       "data-part": part.id,
       role: "button",
       tabindex: 0,
-      "aria-label": spoken,
+      "aria-label": `${part.statement}: ${name}, ${flow} ${note}`,
       "aria-pressed": String(part.id === selected),
     },
     svg("title", part.detail),
     svg("rect", { x: 2, y: 2, width: CARD_WIDTH - 4, height: ROW_HEIGHT - 4, rx: 5 }),
     svg("text", { x: 10, y: 17 }, clipped(name, 10)),
     svg("text.note", { x: CARD_WIDTH - 62, y: 17, "text-anchor": "end", class: worrying && "worrying" }, note),
-    svg("text.rate", { x: CARD_WIDTH - 10, y: 17, "text-anchor": "end" }, rate(part.rate)),
+    svg("text.rate", { x: CARD_WIDTH - 10, y: 17, "text-anchor": "end" }, flow),
   );
 }
 

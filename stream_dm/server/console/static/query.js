@@ -30,7 +30,7 @@ async function run() {
   for (const id of ["query-error", "query-chart", "query-result"]) show(byId(id));
   // A statement cannot be called back once it is sent.
   byId("stop").disabled = !isQuery;
-  say("Starting…");
+  say("Starting… A new kind of query is compiled first.");
   try {
     await (isQuery ? follow : execute)(box.value, own.signal);
   } catch (error) {

@@ -1,0 +1,67 @@
+"""A real engine process, and its console in headless Chromium."""
+
+from contextlib import contextmanager
+
+import httpx
+from playwright.sync_api import expect, sync_playwright
+
+from tests.running import COMMAND
+from tests.servers import Server, program
+
+_FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--disable-sync"]
+_FLAGS += ["--disable-background-networking", "--disable-component-update"]
+
+# A first run compiles kernels.
+expect.set_options(timeout=120_000)
+
+
+class Engine(Server):
+    def __init__(self, folder, sql, token=None):
+        super().__init__(folder)
+        (self.folder / "pipeline.sql").write_text(sql)
+        self.url = f"http://{self.address}/"
+        self._flags = []
+        if token:
+            (self.folder / "token").write_text(token)
+            self._flags = ["--token-file", "token"]
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    def post(self, path, body):
+        answer = httpx.post(self.url + path, json=body, headers=self._headers, timeout=120, trust_env=False)
+        assert answer.is_success, answer.text
+
+    def ingest(self, stream, rows):
+        self.post(f"api/ingest/{stream}", rows)
+
+    def metrics(self):
+        return httpx.get(f"{self.url}metrics", timeout=120, trust_env=False).content
+
+    def _answers(self):
+        return httpx.get(f"{self.url}readyz", trust_env=False).is_success
+
+    def _command(self):
+        return [*COMMAND, "run", "pipeline.sql", "--state", "state", "--listen", self.address, *self._flags]
+
+
+@contextmanager
+def chromium():
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def visit(browser, engine, failures=(), **options):
+    """Fails if the page asks another origin for anything, or logs an error that is not one of `failures`."""
+    with browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options) as context:
+        page, asked, errors = context.new_page(), [], []
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("console", lambda message: message.type in ("error", "warning") and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.goto(engine.url)
+        yield page
+        assert "out of date" not in page.locator("#problems").inner_text()
+    assert [url for url in asked if not url.startswith(engine.url)] == []
+    assert [error for error in errors if not any(failure in error for failure in failures)] == []
