@@ -116,6 +116,17 @@ def test_the_backlog_passes_through_a_checkpoint_compactly():
     assert [row["n"] for body in hook.taken() for row in body] == list(range(100, 10_100))
 
 
+def test_a_sink_that_hands_over_leaves_its_backlog_to_its_successor():
+    with Hook() as hook:
+        with opened(hook.url) as sink:
+            sink.write([output(1, range(100))])
+            saved = sink.position()
+        with opened(hook.url, resume=Resume("one", False, saved, 1)) as sink:
+            wait_for(lambda: not sink.backlog)
+    assert list(dict.fromkeys(numbers(hook))) == list(range(100))
+    assert len(hook.requests) < 150
+
+
 def test_a_full_backlog_pushes_back(monkeypatch):
     monkeypatch.setattr(queued, "MAX_BACKLOG_BYTES", 100)
     with opened(Hook().url) as sink:

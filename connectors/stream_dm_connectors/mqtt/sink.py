@@ -33,6 +33,8 @@ class MqttSink(Sink):
         check_format(schema, options.format)
         self._topics = Topics(self._endpoint.topic, options.topic_column, schema)
         self._connection: Connection | None = None
+        # A broker lets only one connection use an id.
+        self.hands_over = options.client_id is not None
         self._connections = 0
         self._reasons: list[int] = []
 

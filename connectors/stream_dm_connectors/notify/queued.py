@@ -76,6 +76,8 @@ class QueuedSink(Sink):
         self._queue: deque[Message] = deque()
         self._refused: deque[Message] = deque()
         self._closed = False
+        self._carried = resume.durable
+        """Whether the backlog outlives this sink: in the state, or in the position that a successor was given."""
         self._failure: Exception | None = None
         self._trouble, self._warned = "", -_WARN_EVERY
         self.backlog = self._bytes = 0
@@ -91,12 +93,14 @@ class QueuedSink(Sink):
                 if not self._queue:
                     raise self._all_refused()
                 raise Unavailable(f"{self.backlog:,} rows wait for {self._title}, which is all that may")
+        self._carried = self._resume.durable
         self._enqueue([message for output in outputs if output.rows.num_rows for message in self._messages(output)])
 
     def position(self) -> Position:
         with self._changed:
             waiting = [*self._refused, *self._queue]
             self._bookmark.checkpointed()
+        self._carried = True
         return {"backlog": packed(waiting)}
 
     def flush(self) -> None:
@@ -113,7 +117,7 @@ class QueuedSink(Sink):
         if sender is None:
             return
         with self._changed:
-            if not self._resume.durable and not self._trouble:
+            if not self._carried:
                 self._changed.wait_for(lambda: not self._queue or self._trouble, _PATIENCE)
             self._closed = True
             self._changed.notify_all()
@@ -121,7 +125,7 @@ class QueuedSink(Sink):
         with self._changed:
             self._bookmark.close()
         self._hang_up()
-        if self.backlog and not self._resume.durable:
+        if self.backlog and not self._carried:
             log.warning("%s rows never reached %s. With --state they would be kept.", self.backlog, self._title)
 
     def _all_refused(self) -> StreamDmError:
