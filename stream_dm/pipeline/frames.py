@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from itertools import islice
@@ -75,8 +76,8 @@ def _parts(stream: Stream, rows: Any, size: int) -> Iterator[Columns]:
     if hasattr(rows, "__arrow_c_stream__"):
         try:
             reader = pa.RecordBatchReader.from_stream(rows)
-        except pa.ArrowInvalid:
-            raise UsageError(f"{stream.name} was given one column, and needs a table.") from None
+        except pa.ArrowInvalid as error:
+            raise UsageError(f"What {stream.name} was given cannot be read as a table: {error}") from None
         wanted = _wanted(stream, reader.schema.names)
         return (_typed(stream, batch) for batch in _resized((batch.select(wanted) for batch in reader), size))
     if isinstance(rows, Iterable) and not isinstance(rows, str | bytes):
@@ -102,15 +103,14 @@ def _from_pandas(stream: Stream, frame: Any) -> pa.Table:
 
 
 def _from_series(series: Any) -> pa.Array:
-    try:
+    with suppress(*_UNREADABLE):
         # Rows may wait for the clock while the caller writes to the frame.
-        return pa.array(series.copy(), from_pandas=True)
-    except _UNREADABLE:
-        # Values of several types. As text each is read by itself, and a bad one costs only its row.
-        spelled = [
-            json.dumps(value, default=_plain) if isinstance(value, list | dict) else str(value) for value in series
-        ]
-        return pa.array(spelled, mask=np.asarray(series.isna()))
+        column = pa.array(series.copy(), from_pandas=True)
+        if "extension<pandas." not in str(column.type):
+            return column
+    # Intervals, periods, or values of several types. As text each is read by itself, and a bad one costs only its row.
+    spelled = [json.dumps(value, default=_plain) if isinstance(value, list | dict) else str(value) for value in series]
+    return pa.array(spelled, pa.string(), mask=np.asarray(series.isna()))
 
 
 def _resized(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
@@ -131,6 +131,8 @@ def _typed(stream: Stream, batch: pa.RecordBatch) -> Columns:
     declared = {field.name.lower(): field.type for field in stream.decoder.schema}
     names, columns = batch.schema.names, []
     for name, column in zip(names, batch.columns, strict=True):
+        if pa.types.is_duration(column.type) and name.lower() in declared:
+            raise UsageError(f"Column {name} of {stream.name} holds durations. Convert them to a number of seconds.")
         try:
             columns.append(_usual(column, declared.get(name.lower())))
         except pa.ArrowException as error:
@@ -177,7 +179,15 @@ def _is_number(kind: pa.DataType) -> bool:
 
 def _messages(stream: Stream, rows: Iterator[Any], size: int) -> Iterator[Columns]:
     """As JSON, so that each row is read by itself, as it would be from a topic."""
-    encode = json.JSONEncoder(default=_plain, separators=(",", ":")).encode
+    spell = json.JSONEncoder(default=_plain, separators=(",", ":")).encode
+    floats = {field.name.lower() for field in stream.decoder.schema if pa.types.is_floating(field.type)}
+
+    def encode(row: Mapping[Any, Any]) -> str:
+        if "NaN" not in (message := spell(row)):
+            return message
+        # Rows that come out of pandas have NaN for a missing value of any type.
+        return spell({k: None if _is_nan(v) and str(k).lower() not in floats else v for k, v in row.items()})
+
     while part := list(islice(rows, size)):
         if odd := [kind for kind in set(map(type, part)) if not issubclass(kind, Mapping)]:
             raise UsageError(f"A row of {stream.name} must be a dict, and one is a {odd[0].__name__}.")
@@ -188,6 +198,10 @@ def _messages(stream: Stream, rows: Iterator[Any], size: int) -> Iterator[Column
         for name in _SUPPLIED.keys() & set().union(*part):
             columns[name] = _metadata(stream, name, [row.get(name) for row in part])
         yield columns
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
 def _plain(value: Any) -> object:

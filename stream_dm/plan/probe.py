@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 import duckdb
 import pyarrow as pa
@@ -28,12 +29,20 @@ def _probe(parts: Sequence[str | Column], rows: int) -> pa.Array:
     nulls = "".join(f', CAST(NULL AS {sql_type(column.type)}) AS "{column.lineage}"' for column in columns)
     sql = "".join(f'"{part.lineage}"' if isinstance(part, Column) else part for part in parts)
     try:
-        with connect() as connection:
-            table = connection.sql(f'SELECT ({sql}) AS "?" FROM (SELECT 1{nulls}) LIMIT {rows}').to_arrow_table()
-        result = table.column(0).combine_chunks()
-        return result.cast(normalised(result.type), safe=False)
+        # A value may be large, so only types are remembered.
+        return (_answer if rows else _remembered)(f'SELECT ({sql}) AS "?" FROM (SELECT 1{nulls}) LIMIT {rows}')
     except (duckdb.Error, pa.ArrowException) as error:
         message = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0]
         for column in columns:
             message = message.replace(column.lineage, column.name)
         raise ProbeFailure(as_users_write(message).replace("_LITERAL", "").rstrip(".! ") + ".") from None
+
+
+def _answer(query: str) -> pa.Array:
+    with connect() as connection:
+        result = connection.sql(query).to_arrow_table().column(0).combine_chunks()
+    return result.cast(normalised(result.type), safe=False)
+
+
+# Each edit, and each run of a Pipeline, binds the whole file again.
+_remembered = lru_cache(maxsize=1024)(_answer)

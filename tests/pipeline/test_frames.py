@@ -71,6 +71,7 @@ def test_nan_is_missing_in_pandas_and_a_value_elsewhere():
     assert values("x DOUBLE", pd.DataFrame({"x": [1.0, np.nan]})) == [1.0, None]
     assert values("x BIGINT", pd.DataFrame({"x": [1.0, np.nan, 1e15]})) == [1, None, 10**15]
     assert values("x TEXT", pd.DataFrame({"x": [np.nan, np.nan]})) == [None, None]
+    assert values("x TEXT", [{"x": np.nan}, {"x": "NaN"}]) == [None, "NaN"]
     for rows in (pl.DataFrame({"x": [np.nan]}), [{"x": np.nan}]):
         assert np.isnan(values("x DOUBLE", rows)[0])
 
@@ -87,6 +88,12 @@ def test_a_time_without_a_zone_is_utc_or_in_the_streams_zone(kind):
     berlin = "WITH (timezone = 'Europe/Berlin')"
     assert values("ts TIMESTAMP", kind(naive)) == values("ts TIMESTAMP", kind(zoned), berlin) == [NOON]
     assert values("ts TIMESTAMP", kind(naive), berlin) == [NOON - timedelta(hours=1)]
+
+
+def test_pandas_bins_are_text_and_durations_are_refused():
+    assert values("k TEXT", pd.DataFrame({"k": pd.cut([1, 9], [0, 5])})) == ["(0, 5]", None]
+    with pytest.raises(UsageError, match="durations"):
+        through("k DOUBLE", pd.DataFrame({"k": [timedelta(seconds=1)]}))
 
 
 def test_a_named_index_is_a_column():
