@@ -1,6 +1,5 @@
 """The web application: monitoring, the API and the console behind one gate."""
 
-import re
 import socket
 
 import uvicorn
@@ -13,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.runtime.control import Control
 from stream_dm.runtime.program import Program
+from stream_dm.runtime.restoring import StateWouldBeLost
 from stream_dm.server.access import Access
 from stream_dm.server.api import add_api
 from stream_dm.server.console.recorder import Recorder
@@ -22,8 +22,6 @@ from stream_dm.server.guard import Forbidden, Guard
 from stream_dm.server.metrics import CONTENT_TYPE, scrape
 from stream_dm.server.service import Service
 from stream_dm.sql.secrets import masked
-
-_LOSES_STATE = re.compile(r"would throw away saved state of: (.+?)\. To go on")
 
 
 class Server(uvicorn.Server):
@@ -89,9 +87,9 @@ def _add_errors(app: FastAPI, control: Control) -> None:
 
     @app.exception_handler(StreamDmError)
     async def refused(request: Request, error: StreamDmError) -> Response:
-        if losing := _LOSES_STATE.search(str(error)):
-            text = f"This edit would throw away the state of: {losing[1]}. To go on without it, ask for their reset."
-            return JSONResponse({"error": text, "reset": losing[1].split(", ")}, 409)
+        if isinstance(error, StateWouldBeLost):
+            text = f"This edit would throw away the state of: {', '.join(error.names)}. Confirm it with a reset."
+            return JSONResponse({"error": text, "reset": list(error.names)}, 409)
         status = 403 if isinstance(error, Forbidden) else 400 if isinstance(error, UsageError) else 503
         return masking(status, str(error))
 

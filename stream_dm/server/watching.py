@@ -4,21 +4,20 @@ import asyncio
 import json
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from stream_dm.errors import StreamDmError
-from stream_dm.live.viewers import Viewer
+from stream_dm.live.viewer import INPUT_ENDED, Viewer
 from stream_dm.server.bodies import columns_of
 from stream_dm.server.rows import json_rows
 from stream_dm.sql.secrets import masked
 
 NDJSON = "application/x-ndjson"
-SECONDS_UNREAD = 60.0
 
 _HEARTBEAT_SECONDS = 1.0
+# A query's own LIMIT ends its viewer with the same words.
+_LIMIT_REACHED = "The LIMIT was reached."
 
 
 class LiveRows(Response):
@@ -30,52 +29,35 @@ class LiveRows(Response):
         self.status_code, self.background = 200, None
         self.init_headers({"x-accel-buffering": "no"})
         self._viewer, self._left, self._secrets = viewer, limit, secrets
-        self._ending: bytes | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "viewer")
         gone = asyncio.create_task(_until_disconnected(receive))
-
-        def give_up() -> None:
-            self._end(f"No rows were read for {SECONDS_UNREAD:g} seconds.", failed=True)
-            thread.submit(self._viewer.close)
-
+        gone.add_done_callback(lambda _: self._viewer.close())
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            line = _line({"columns": [column.model_dump() for column in columns_of(self._viewer.schema)]})
-            while not gone.done():
-                patience = loop.call_later(SECONDS_UNREAD, give_up)
-                try:
-                    await send({"type": "http.response.body", "body": line, "more_body": True})
-                finally:
-                    patience.cancel()
-                if self._ending:
-                    await send({"type": "http.response.body", "body": self._ending})
-                    break
-                line = await loop.run_in_executor(thread, self._next_line)
+            lines, more = _line({"columns": [column.model_dump() for column in columns_of(self._viewer.schema)]}), True
+            while more:
+                await send({"type": "http.response.body", "body": lines, "more_body": True})
+                lines, more = await loop.run_in_executor(thread, self._next_lines)
+            await send({"type": "http.response.body", "body": lines})
         finally:
             gone.cancel()
-            # Python starts no work on a thread once it is exiting.
-            with suppress(RuntimeError):
-                thread.submit(self._viewer.close)
             thread.shutdown(wait=False)
 
-    def _next_line(self) -> bytes:
-        try:
-            seen = self._viewer.take(_HEARTBEAT_SECONDS)
-        except StreamDmError as error:
-            self._end(str(error), failed=True)
-            return b""
-        rows = seen.rows
+    def _next_lines(self) -> tuple[bytes, bool]:
+        """And whether more will come."""
+        rows, dropped, ended = self._viewer.take(_HEARTBEAT_SECONDS)
         if self._left is not None:
             rows = rows[: min(self._left, len(rows))]
             self._left -= len(rows)
-        if self._left == 0 or seen.ended:
-            self._end(seen.ended or "The limit was reached.", failed=False)
-        return b'{"rows":%b,"dropped":%d}\n' % (json_rows(rows, self._secrets()), seen.dropped)
-
-    def _end(self, why: str, failed: bool) -> None:
-        self._ending = _line({"ended": masked(why, self._secrets()), "failed": failed})
+        if self._left == 0:
+            ended = _LIMIT_REACHED
+        lines = b'{"rows":%b,"dropped":%d}\n' % (json_rows(rows, self._secrets()), dropped)
+        if ended:
+            complete = ended in (_LIMIT_REACHED, INPUT_ENDED)
+            lines += _line({"ended": masked(ended, self._secrets()), "complete": complete})
+        return lines, not ended
 
 
 def _line(message: object) -> bytes:

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from stream_dm.errors import StreamDmError, UsageError
-from stream_dm.plan.compile import compile_plan
-from stream_dm.plan.physical import Overrides
-from stream_dm.runtime.monitor import Monitor
+from stream_dm.runtime.control import Control
+from stream_dm.runtime.engine import Engine
+from stream_dm.runtime.program import Program
 from stream_dm.server import serve
+from stream_dm.server.access import Access
 from tests.server.prometheus import assert_promtool_accepts, samples
 
 STREAM = """CREATE STREAM payments (
@@ -38,17 +39,19 @@ def get(address, path):
             return refusal.code, refusal.read()
 
 
-def monitor_of(sql):
-    return Monitor(compile_plan(sql, "test.sql", Overrides()))
+def control_of(sql):
+    program = Program(sql, "test.sql")
+    return Control(program, Engine(program.compile()))
 
 
 @pytest.fixture
-def monitor():
-    return monitor_of(PIPELINE)
+def control():
+    return control_of(PIPELINE)
 
 
-def test_ready_only_when_recovered_and_everything_is_in_reach(monitor):
-    with serve("127.0.0.1:0", monitor) as address:
+def test_ready_only_when_recovered_and_everything_is_in_reach(control):
+    monitor = control.engine.monitor
+    with serve("127.0.0.1:0", control, Access()) as address:
         assert get(address, "/healthz") == (200, b"ok\n")
         assert get(address, "/readyz") == (503, b"recovering\n")
         monitor.recovering, monitor.sinks["dear"].reachable = False, True
@@ -58,8 +61,9 @@ def test_ready_only_when_recovered_and_everything_is_in_reach(monitor):
         assert get(address, "/docs")[0] == 404
 
 
-def test_the_engines_series_follow_its_counters(monitor):
-    with serve("127.0.0.1:0", monitor) as address:
+def test_the_engines_series_follow_its_counters(control):
+    monitor = control.engine.monitor
+    with serve("127.0.0.1:0", control, Access()) as address:
         assert_promtool_accepts(get(address, "/metrics")[1])
         counters = monitor.streams["payments"]
         counters.rows, counters.clock, counters.lag = 7, 1_500_000, {3: 40}
@@ -80,27 +84,27 @@ def test_the_engines_series_follow_its_counters(monitor):
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_a_port_is_refused_while_taken_and_free_afterwards(monitor, asked):
-    with serve(":0", monitor) as address:
+def test_a_port_is_refused_while_taken_and_free_afterwards(control, asked):
+    with serve(":0", control, Access()) as address:
         assert address.startswith("127.0.0.1:")
         if asked:
             assert get(address, "/healthz")[0] == 200
-        with pytest.raises(StreamDmError, match="already in use"), serve(address, monitor):
+        with pytest.raises(StreamDmError, match="already in use"), serve(address, control, Access()):
             pass
-    with serve(address, monitor) as again:
+    with serve(address, control, Access()) as again:
         assert get(again, "/healthz")[0] == 200
 
 
 @pytest.mark.parametrize("listen", ["localhost", "127.0.0.1:70000", "http://127.0.0.1:0", ""])
-def test_a_malformed_address_is_refused(monitor, listen):
-    with pytest.raises(UsageError, match="HOST:PORT"), serve(listen, monitor):
+def test_a_malformed_address_is_refused(control, listen):
+    with pytest.raises(UsageError, match="HOST:PORT"), serve(listen, control, Access()):
         pass
 
 
 def test_metrics_that_would_share_a_series_name_are_refused():
     sql = f"{PIPELINE} CREATE METRIC amounts_count AS SELECT amount AS value FROM payments;"
-    with pytest.raises(UsageError, match="amounts_count"), serve("127.0.0.1:0", monitor_of(sql)):
-        pass
+    with pytest.raises(UsageError, match="amounts_count"):
+        control_of(sql)
 
 
 def test_a_live_run_serves_its_metrics_and_its_models_accuracy(tmp_path):

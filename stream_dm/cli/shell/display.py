@@ -58,7 +58,7 @@ def show_live(lines: Iterator[bytes]) -> None:
     last = _live_table(names, messages) if sys.stdout.isatty() else _live_lines(messages)
     if last is None:
         raise StreamDmError("The engine went away.")
-    if last.get("failed"):
+    if not last["complete"]:
         raise StreamDmError(last["ended"])
     complain(last["ended"])
 
