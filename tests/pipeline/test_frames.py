@@ -91,7 +91,7 @@ def test_a_time_without_a_zone_is_utc_or_in_the_streams_zone(kind):
 
 
 def test_pandas_bins_are_text_and_durations_are_refused():
-    assert values("k TEXT", pd.DataFrame({"k": pd.cut([1, 9], [0, 5])})) == ["(0, 5]", None]
+    assert values("k TEXT", pd.DataFrame({"k": pd.cut([1, 9], [0.5, 5.5])})) == ["(0.5, 5.5]", None]
     with pytest.raises(UsageError, match="durations"):
         through("k DOUBLE", pd.DataFrame({"k": [timedelta(seconds=1)]}))
 
