@@ -30,7 +30,8 @@ def inspection(question: Question, plan: Plan, end: Node | Stream | None) -> Ins
             learned = ""
             if isinstance(end, Node) and end.kind == "model":
                 # In a sharded plan, another node runs in its place.
-                learned = next((node for node in counters if node.identity == end.identity), end).operator.describe()
+                running = next((node for node in counters if node.identity == end.identity), end)
+                learned = counters[running].description or running.operator.describe()
             return f"{title}\n{learned or _listed(question.columns)}"
         steps, sources = physical_steps(plan), [*plan.streams, *plan.nodes]
         if question.verb == "EXPLAIN ANALYZE":

@@ -61,10 +61,12 @@ def keyed_by(
     fresh: Callable[[], Operator] | None,
     by_time: bool = False,
     time: str | None = None,
+    forgets: bool = False,
 ) -> Keying | str:
     if not keys:
         return "it has no key"
-    return Keying(tuple(names[key] for key in keys), tuple(sorted(key.lineage for key in keys)), fresh, by_time, time)
+    columns, lineages = tuple(names[key] for key in keys), tuple(sorted(key.lineage for key in keys))
+    return Keying(columns, lineages, fresh, by_time, time, forgets)
 
 
 class Lowering:
@@ -112,8 +114,12 @@ class Lowering:
                 identity = f"{computes}-{digest(identity, node.statement.lower())}"
             self._identities.add(identity)
         inputs = tuple(edge.source for edge in edges)
+        unread: frozenset[str] = frozenset()
+        if len(node.inputs) == 1:
+            names, needed = edges[0].names, node.needs(self.wanted[node])
+            unread = frozenset(names.values()).difference(names[column] for column in needed if column in names)
         detail = node.describe()
-        self._nodes.append(Node(operator, inputs, node.statement, kind, identity, tuple(parts), detail, keying))
+        self._nodes.append(Node(operator, inputs, node.statement, kind, identity, tuple(parts), detail, keying, unread))
         return self._nodes[-1]
 
     def clock(self, scan: Logical, needs_order: bool) -> int | None:

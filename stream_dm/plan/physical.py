@@ -83,6 +83,8 @@ class Keying:
     """Whether time brings out its rows, in the order of place and key. Otherwise an input row does."""
     time: str | None = None
     """The input column that tells the time, if one does."""
+    forgets: bool = False
+    """Whether time also makes it forget a key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,8 @@ class Node:
     """One line on what it does, safe to show."""
     keying: Keying | str = ""
     """Or else, for people, why one instance must see all rows. Empty when it takes each row by itself."""
+    unread: frozenset[str] = frozenset()
+    """Input columns that neither it nor anything after it looks at."""
 
     @property
     def keys(self) -> tuple[tuple[str, ...], ...]:
@@ -127,6 +131,7 @@ class Counters(Protocol):
     rows_out: int
     seconds: float
     state_bytes: int
+    description: str
 
 
 Inspection: TypeAlias = Callable[[Mapping[Node, Counters]], str]

@@ -2,51 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from stream_dm.columns import Array
-from stream_dm.operators.base import Batch, Operator, Reject, Times
+from stream_dm.operators.base import Batch, Operator, Reject
 from stream_dm.plan.physical import Keying, Node, Plan, Stream
 from stream_dm.spread.glimpses import glimpse_of
-from stream_dm.spread.order import Ties, merged, taken
+from stream_dm.spread.order import Ties
+from stream_dm.spread.parcels import Parcel, Route, Rows, packed, unpacked
 from stream_dm.spread.parents import step_with_parents
-from stream_dm.spread.ranges import Range, dealt
+from stream_dm.spread.ranges import Range
 from stream_dm.spread.shards import Sharded
 from stream_dm.spread.stages import Stage, stages_of
 
+__all__ = ["Parcel", "RunNode", "Share"]
+
 RunNode: TypeAlias = Callable[[Node, list[Batch]], Batch]
-Rows: TypeAlias = tuple[Batch, Ties | None]
-"""Without ties where no other worker has rows of that edge."""
 
 
-class Route(NamedTuple):
-    """An edge that crosses into a stage."""
+class _Shipment(NamedTuple):
+    """What a share sends to one later stage."""
 
-    source: int
-    """The position of what gives the rows, among the plan's streams and then its nodes."""
-    keys: tuple[str, ...]
-    """The columns by which they are dealt. Without any, every receiver gets all."""
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """What one share sends another in one step."""
-
-    loads: dict[Route, Rows]
-    glimpses: dict[int, Batch]
-    """For windows, by their position: the newest of all the sender's rows."""
-
-    @property
-    def nbytes(self) -> int:
-        parts = [*self.loads.values(), *((glimpse, None) for glimpse in self.glimpses.values())]
-        return sum(
-            batch.rows.nbytes + batch.places.nbytes + batch.origins.nbytes + (ties.nbytes if ties else 0)
-            for batch, ties in parts
-        )
+    stage: int
+    receivers: tuple[Range, ...]
+    routes: Mapping[Route, Sequence[str]]
+    """With the columns that the stage reads."""
+    windows: Sequence[Node]
 
 
 class Share:
@@ -60,22 +44,10 @@ class Share:
         self._sources: list[Node | Stream] = [*plan.streams, *plan.nodes]
         self._positions = {source: position for position, source in enumerate(self._sources)}
         self._alone = self.stage.width(workers) == 1
-        self._ranges = tuple(Range.of_worker(worker, workers) for worker in range(workers))
-        own = {*self.stage.nodes, *(() if stage.number else plan.streams)}
-        ends = {end.name: Route(self._positions[end.input], ()) for end in plan.destinations}
-        self._ends = ends if self.stage.placement == "driver" else {}
-        self._inputs = {
-            node: [Route(r.source, ()) if self._sources[r.source] in own else r for r in self._routes(node, self.stage)]
-            for node in self.stage.nodes
-        }
-        self._shipments = []
-        for later in stages[stage.number + 1 :]:
-            if stage.number in later.inputs:
-                routes = [route for node in later.nodes for route in self._routes(node, later)]
-                routes += ends.values() if later.placement == "driver" else ()
-                windows = [node for node in later.nodes if _by_time(node) and node.inputs[0] in own and workers > 1]
-                sent = [route for route in dict.fromkeys(routes) if self._sources[route.source] in own]
-                self._shipments.append(_Shipment(later.number, later.width(workers), sent, windows))
+        self._own = {*self.stage.nodes, *(() if stage.number else plan.streams)}
+        self._ends = {end.name: self._route(end.input) for end in plan.destinations}
+        self._inputs = {node: self._routes(node, self.stage) for node in self.stage.nodes}
+        self._shipments = [self._shipment(later, workers) for later in stages if stage.number in later.inputs]
 
     def step(self, parcels: Iterable[Parcel], run_node: RunNode) -> dict[int, list[Parcel]]:
         """Takes what all shares of the input stages sent it. Gives, by stage, a parcel for each of its shares."""
@@ -90,71 +62,64 @@ class Share:
             if _by_time(node) and self.stage.placement == "keyed" and not self._alone:
                 assert isinstance(node.operator, Sharded)
                 node.operator.glimpses = glimpses[self._positions[node]]
-        return self._run({route: self._merged(parts) for route, parts in loads.items()}, run_node)
+        edges = {}
+        for route, parts in loads.items():
+            batch, ties = unpacked(parts, _schema(self._sources[route.source]))
+            edges[route] = batch, None if self._alone else ties
+        return self._run(edges, run_node)
 
     def step_streams(self, streams: Mapping[Stream, tuple[Batch, Array]], run_node: RunNode) -> dict[int, list[Parcel]]:
         """For a reader: each stream's rows with their partitions. Some reader must have each stream."""
         edges = {
-            Route(self._positions[stream], ()): (batch, None if self._alone else Ties.by_partition(partitions))
+            self._route(stream): (batch, None if self._alone else Ties.by_partition(partitions))
             for stream, (batch, partitions) in streams.items()
         }
         return self._run(edges, run_node)
 
-    def _routes(self, node: Node, stage: Stage) -> list[Route]:
-        keys = node.keys if stage.placement == "keyed" else [()] * len(node.inputs)
-        return [Route(self._positions[source], key) for source, key in zip(node.inputs, keys, strict=True)]
+    def _route(self, source: Node | Stream, keys: tuple[str, ...] = ()) -> Route:
+        return Route(self._positions[source], keys)
 
-    def _merged(self, parts: Sequence[Rows]) -> Rows:
-        if len(parts) == 1:
-            batch, ties = parts[0]
-            if not batch.rows.num_columns:
-                # Pickling has lost their number.
-                batch = taken(batch, np.arange(len(batch)))
-        else:
-            clocks, nows, alarms = zip(*((b.times.clock, b.times.now, b.times.alarm) for b, _ in parts), strict=True)
-            tied = [(batch, ties) for batch, ties in parts if ties]
-            batch, ties = merged(tied, Times(min(clocks), min(nows), min(alarms)))
-        return batch, None if self._alone else ties
+    def _routes(self, node: Node, stage: Stage) -> list[Route]:
+        crossing = [stage.placement == "keyed" and source not in stage.nodes for source in node.inputs]
+        return [self._route(s, keys * c) for s, keys, c in zip(node.inputs, node.keys, crossing, strict=True)]
+
+    def _shipment(self, later: Stage, workers: int) -> _Shipment:
+        taken = [(route, node.unread) for node in later.nodes for route in self._routes(node, later)]
+        taken += [(route, frozenset()) for route in self._ends.values() if later.placement == "driver"]
+        routes = {}
+        for route in dict(taken):
+            if (source := self._sources[route.source]) in self._own:
+                unread = frozenset.intersection(*(names for other, names in taken if other == route))
+                routes[route] = [name for name in _schema(source).names if name not in unread]
+        width = later.width(workers)
+        windows = [node for node in later.nodes if _by_time(node) and node.inputs[0] in self._own and width > 1]
+        return _Shipment(later.number, tuple(Range.of_worker(index, width) for index in range(width)), routes, windows)
 
     def _run(self, edges: dict[Route, Rows], run_node: RunNode) -> dict[int, list[Parcel]]:
         for node, routes in self._inputs.items():
             if self.stage.placement != "readers" or routes[0] in edges:
                 inputs = [edges[route] for route in routes]
-                output = _run_node(node, [batch for batch, _ in inputs], inputs[0][1], run_node)
-                edges[Route(self._positions[node], ())] = output
-        self.outputs = {name: edges[route][0] for name, route in self._ends.items()}
+                edges[self._route(node)] = _run_node(node, [batch for batch, _ in inputs], inputs[0][1], run_node)
+        if self.stage.placement == "driver":
+            self.outputs = {name: edges[route][0] for name, route in self._ends.items()}
         return {shipment.stage: self._parcels(shipment, edges) for shipment in self._shipments}
 
-    def _parcels(self, shipment: "_Shipment", edges: Mapping[Route, Rows]) -> list[Parcel]:
+    def _parcels(self, shipment: _Shipment, edges: Mapping[Route, Rows]) -> list[Parcel]:
         glimpses = {}
         for window in shipment.windows:
-            batch, _ = edges.get(Route(self._positions[window.inputs[0]], ()), (None, None))
-            if batch and isinstance(window.keying, Keying):
-                glimpses[self._positions[window]] = glimpse_of(batch, window.keying)
-        parcels = [Parcel({}, glimpses) for _ in range(shipment.width)]
-        for route in shipment.routes:
+            rows = edges.get(self._route(window.inputs[0]))
+            if rows and len(rows[0]) and isinstance(window.keying, Keying):
+                glimpses[self._positions[window]] = glimpse_of(rows[0], window.keying)
+        parcels = [Parcel({}, glimpses) for _ in shipment.receivers]
+        for route, columns in shipment.routes.items():
             if rows := edges.get(Route(route.source, ())):
-                for parcel, load in zip(parcels, self._cut(*rows, route.keys, shipment.width), strict=True):
+                for parcel, load in zip(parcels, packed(rows, columns, route.keys, shipment.receivers), strict=True):
                     parcel.loads[route] = load
         return parcels
 
-    def _cut(self, batch: Batch, ties: Ties | None, keys: Sequence[str], width: int) -> list[Rows]:
-        if width == 1 or not keys:
-            return [(_trimmed(batch), ties)] * width
-        ties = ties or Ties.as_they_stand(len(batch))
-        if not len(batch):
-            return [(_trimmed(batch), ties)] * width
-        dealing = dealt([batch.rows[name] for name in keys], self._ranges)
-        return [(batch.take(numbers), ties.take(numbers)) for numbers in dealing]
 
-
-class _Shipment(NamedTuple):
-    """What a share sends to one later stage."""
-
-    stage: int
-    width: int
-    routes: Sequence[Route]
-    windows: Sequence[Node]
+def _schema(source: Node | Stream) -> pa.Schema:
+    return source.schema if isinstance(source, Stream) else source.operator.schema
 
 
 def _by_time(node: Node) -> bool:
@@ -172,14 +137,6 @@ def _run_node(node: Node, inputs: list[Batch], ties: Ties | None, run_node: RunN
     if node.kind in ("unnest", "join"):
         return output, ties.take(tracer.parents).then_as_they_stand()
     return output, ties if len(output) == len(inputs[0]) else ties.take(tracer.parents)
-
-
-def _trimmed(batch: Batch) -> Batch:
-    """Pickling a slice would send the whole of its buffers."""
-    rows = batch.rows
-    if rows.get_total_buffer_size() <= 2 * rows.nbytes + 256 * rows.num_columns:
-        return batch
-    return replace(batch, rows=pa.concat_batches([rows])) if len(batch) else taken(batch, np.empty(0, np.int64))
 
 
 class _Tracer(Operator):

@@ -111,8 +111,9 @@ class Window(Logical):
             with blame(self.offset):
                 return shape.operator(edge.schema, edge.names, tuple(keys.values()), calls)
 
-        time = shape.time.named(edge.names).name if shape.kind in ("time", "session") else None
-        keying = keyed_by(self.keys, keys, fresh, shape.kind != "rows", time)
+        closes = shape.kind in ("time", "session")
+        time = shape.time.named(edge.names).name if closes else None
+        keying = keyed_by(self.keys, keys, fresh, by_time=shape.kind != "rows", time=time, forgets=closes)
         parts = [call.identity for call in self.calls.values()]
         node = lowering.add(self, fresh(), [edge], "window", self.identity, parts, keying=keying)
         return Edge(node, {**keys, **{column: name for name, column in self.bounds.items()}, **outputs})
