@@ -74,6 +74,13 @@ class TextFileOptions(FormatOptions):
     header: Annotated[Annotated[int, Field(ge=0, le=10_000)] | None, BeforeValidator(_header_line)] = None
     """The line of a CSV header; 0 or false for none. If unset, it is looked for."""
 
+    @field_validator("format")
+    @classmethod
+    def _can_be_cut(cls, format: str | None) -> str | None:
+        if format == "avro":
+            raise ValueError("'avro' is read from Kafka topics only")
+        return format
+
 
 class OutputOptions(Options):
     """For sinks that write to a file or a pipe."""

@@ -41,11 +41,11 @@ class Columns:
         self._declared = list(proposed)
         self._unusable = self._bad({})
         self.types = {name: fit for name, kind in proposed.items() if (fit := self._fit(name, kind)) is not None}
-        if not self.types:
-            details = [detail for read in self._decode({}) for detail in read.details.to_pylist()]
-            raise StreamDmError(f"The sample has no column that can be read. {next(iter(details), '')}".strip())
-        if self._unusable:
-            first = next(read.details[0].as_py() for read in self._decode({}) if len(read.bad))
+        reads = self._decode({})
+        first = next((read.details[0].as_py() for read in reads if len(read.bad)), "")
+        if not self.types or (first and not any(len(read.rows) for read in reads)):
+            raise StreamDmError(f"Nothing in the sample can be read. {first}".strip())
+        if first:
             self.notes.append(f"{self._unusable:,} of the records will be dead letters. The first: {first}")
 
     def column(self, name: str, kind: pa.DataType) -> tuple[pa.Array, Array]:

@@ -31,8 +31,6 @@ def format_of(path: str, chosen: str | None) -> str:
             f"The name {path!r} does not tell its format. End it in {', '.join(_FORMATS)}, "
             "or set the option format to 'json', 'csv', 'tsv', 'text' or 'parquet'."
         )
-    if format == "avro":
-        raise UsageError("format = 'avro' is for Kafka topics, whose schemas a registry holds.")
     if format == "parquet" and is_gzip(path):
         raise UsageError(f"{path}: Parquet files compress themselves and cannot end in .gz.")
     return format

@@ -111,7 +111,7 @@ def _value(column: pa.Array, validity: pa.Buffer | None) -> list[pa.Array]:
 
 
 def _fixed(data: Array, width: int, validity: pa.Buffer | None) -> pa.Array:
-    return _binary(np.arange(0, (len(data) + 1) * width, width, np.int32), data, validity)
+    return _binary(np.arange(0, (len(data) + 1) * width, width, dtype=np.int32), data, validity)
 
 
 def _longs(numbers: Array, validity: pa.Buffer | None) -> pa.Array:
