@@ -16,7 +16,8 @@ from typing import IO, Any
 OUT_OF_MEMORY = 75
 """The exit status of a child that passed its limit."""
 
-_NICENESS = 10
+# A third of the share that the engine has. With less, a busy machine would never let a child start.
+_NICENESS = 5
 _WATCH_SECONDS = 0.02
 _SIZE = struct.Struct("<Q")
 
@@ -56,20 +57,18 @@ class Child(Channel):
     """Runs a module, which calls `as_child`."""
 
     def __init__(self, module: str) -> None:
-        # In a session of its own, Ctrl-C does not reach it.
+        # In a group of its own, Ctrl-C does not reach it.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,
+            process_group=0,
         )
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)
             # If memory runs out, the system ends this process and not the engine.
             Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
-            # Linux shares the processors between sessions first, and only then looks at a process's priority.
-            Path(f"/proc/{self._process.pid}/autogroup").write_text(str(_NICENESS))
         assert self._process.stdout and self._process.stdin
         super().__init__(self._process.stdout, self._process.stdin)
 

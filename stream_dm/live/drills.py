@@ -2,11 +2,13 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
 from stream_dm.connector import Fetch, Status
+from stream_dm.errors import StreamDmError
 from stream_dm.formats.encoder import as_text, encode, encode_lines, header_line
 from stream_dm.formats.options import TextFileOptions
 from stream_dm.formats.reader import RecordReader
@@ -46,18 +48,22 @@ def drive_operator(node: Node, heir: Operator) -> None:
     few, none = [_FEW_ROWS] * len(schemas), [0] * len(schemas)
     for stride in (1, 2, 3):
         step(node.operator, stride, few)
-    step(node.operator, 1, few, late=DAY)
-    if node.kind != "model":
+    # A window's result is placed just before its time.
+    for late in (DAY, -1):
+        step(node.operator, 1, few, late=late)
+    # A learner's keys never expire, and each may take much memory.
+    learns = isinstance(heir, KeyedModel)
+    if not learns:
         # One input at a time, or a join without keys would pair them all.
         step(node.operator, 1, [_MANY_KEYS, *none[1:]], _MANY_KEYS)
     node.operator.statistics()
     heir.restore(node.operator.snapshot())
     stride, made = _STRIDE_GROWTH, 0
     while stride < MAX_DURATION and made < _ENOUGH_ROWS:
-        made = step(heir, stride, none if node.kind == "model" and stride % 3 == 1 else few)
+        made = step(heir, stride, none if learns and stride % 3 == 1 else few)
         stride *= _STRIDE_GROWTH
-    if len(schemas) > 1:
-        step(heir, 1, [0, _MANY_KEYS if node.kind != "model" else _FEW_ROWS], _FEW_VALUES)
+    if len(schemas) > 1 and not learns:
+        step(heir, 1, [*none[1:], _MANY_KEYS], _MANY_KEYS)
     heir.snapshot()
     heir.statistics()
     if isinstance(heir, KeyedModel):
@@ -76,6 +82,8 @@ def drive_stream(stream: Stream, scan: Scan) -> None:
     for records in _records(scan):
         fetch = Fetch([records], {}, {0: Status.UNREAD})
         engine.step(Step({stream.name: intake.admit(fetch, _START + DAY)}))
+        with suppress(StreamDmError):
+            stream.decoder.audit([records])
     engine.snapshot()
     engine.step(Step(ending=Ending.FINISH))
 

@@ -45,7 +45,7 @@ def _column(kind: pa.DataType, numbers: Array, times: Array) -> pa.Array:
         return pc.binary_join_element_wise(pa.array(numbers).cast(pa.string()), endings, "").cast(kind)
     if types.is_list(kind):
         sizes = numbers % (_MOST_ITEMS + 1)
-        items = _column(kind.value_type, np.arange(sizes.sum()) % (_MOST_ITEMS + 2), times.repeat(sizes))
+        items = _column(kind.value_type, np.arange(sizes.sum()) % (numbers.max(initial=0) + 2), times.repeat(sizes))
         return pa.ListArray.from_arrays(np.append(0, sizes.cumsum()).astype(np.int32), items, kind)
     if types.is_struct(kind):
         return pa.StructArray.from_arrays([_column(field.type, numbers, times) for field in kind], fields=list(kind))

@@ -58,7 +58,7 @@ def unrehearsed(queries, rows):
         assert ready
         harness.by_stream_dm(query, state=f"state{queries.index(query)}", step_rows=rows // 5)
         for kernel, signature in loaded_kernels() - ready:
-            print(f"{kernel.__name__}{signature} in {query.strip()[:100]!r}")
+            print(f"{kernel.__name__} in {query.strip()[:100]!r}: {signature}")
 
 
 def in_a_new_process(code, **environment):
