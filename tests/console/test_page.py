@@ -214,6 +214,8 @@ def test_it_fits_a_phone_and_follows_a_dark_theme(browser, engine):
         expect(page.locator("#alerts .firing li")).to_be_visible()
         expect(page.locator("#models .chart")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") == 375
+        page.click("#fit")
+        assert page.locator("#graph svg").bounding_box()["width"] < 375
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert max(map(int, re.findall(r"\d+", background))) < 50
 
@@ -235,7 +237,7 @@ def test_it_asks_for_the_token_once_and_outlasts_an_edit_and_a_crash(browser, tm
         run(page, "CREATE ALERT each AS SELECT upper(who) AS who FROM s")
         expect(page.locator("[data-part='alert/1/each']")).to_be_visible()
         engine.ingest("s", [{"who": "bob", "ts": now()}])
-        expect(page.locator("#alerts .recent .columns", has_text="BOB")).to_be_visible()
+        expect(page.locator("#alerts .recent .columns", has_text=re.compile("BOB"))).to_be_visible()
 
         engine.stop(kill=True)
         expect(page.locator("#status")).to_have_text("Disconnected")

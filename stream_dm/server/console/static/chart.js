@@ -86,7 +86,7 @@ function trace(points, across, up) {
 
 function extent(values, margin) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  return high - low > Math.max(Math.abs(high) * 1e-12, 1e-300) ? [low, high] : [low - margin, high + margin];
+  return high - low > Math.max(Math.abs(high) * 1e-12, 1e-300) ? [low, high] : [low && low - margin, high + margin];
 }
 
 function roundStep(least) {

@@ -7,6 +7,7 @@ import { runSql } from "./query.js";
 const SMALLEST_SCALE = 0.78;
 const READABLE = ["stream", "view", "model"];
 
+const fit = byId("fit");
 let overview = null;
 let selected = null;
 let statement = { name: null, text: null };
@@ -34,7 +35,9 @@ function draw() {
 
 function graph() {
   const { cards, edges, width, height } = layOut(overview.plan);
-  const scale = Math.max(SMALLEST_SCALE, Math.min(1, byId("graph").clientWidth / width));
+  const fitting = Math.min(1, byId("graph").clientWidth / width);
+  const scale = fit.ariaPressed === "true" ? fitting : Math.max(SMALLEST_SCALE, fitting);
+  fit.hidden = fitting >= SMALLEST_SCALE;
   const flowing = new Set(overview.plan.filter((part) => part.rate > 0).map((part) => part.id));
   const size = { width: Math.floor(width * scale), height: Math.ceil(height * scale) };
   return svg(
@@ -70,7 +73,7 @@ function drawnCard({ parts, x, y, height }) {
     { transform: `translate(${x} ${y})`, class: troubled && "troubled", "data-kind": kind },
     svg("rect.frame", { width: CARD_WIDTH, height, rx: 7 }),
     svg("path.head", { d: `M.5,${HEAD_HEIGHT}V7Q.5,.5 7,.5H${CARD_WIDTH - 7}q6.5,0 6.5,6.5V${HEAD_HEIGHT}z` }),
-    svg("text.name", { x: 10, y: 20 }, clipped(first.statement, 24 - label.length), svg("title", first.statement)),
+    svg("text.name", { x: 10, y: 20 }, clipped(first.statement, 22 - label.length), svg("title", first.statement)),
     svg("text.kind", { x: CARD_WIDTH - 10, y: 19, "text-anchor": "end" }, label),
     parts.map(drawnPart),
   );
@@ -152,6 +155,10 @@ function choose({ target }) {
   showPlan(overview).catch(() => {});
 }
 
+fit.addEventListener("click", () => {
+  fit.ariaPressed = String(fit.ariaPressed === "false");
+  draw();
+});
 byId("plan").addEventListener("click", choose);
 byId("graph").addEventListener("keydown", (event) => {
   if (event.key === "Enter" || event.key === " ") {
