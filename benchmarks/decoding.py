@@ -28,7 +28,9 @@ def decoding_costs(events: pa.Table) -> dict[str, Cost]:
     lines = b"".join(encode_lines(rows, "json") for rows in batches)
     decoder = Decoder("events", wanted.schema, events.schema.names, FormatOptions(), "json")
     parsing = pyarrow.json.ParseOptions(explicit_schema=wanted.schema, unexpected_field_behavior="ignore")
-    schema = polars.from_arrow(wanted[:0]).schema
+    # Polars is far quicker with a format than when it reads times by itself.
+    schema = {"card": polars.String, "amount": polars.Float64, "ts": polars.String}
+    times = polars.col("ts").str.to_datetime("%Y-%m-%dT%H:%M:%S%.6fZ", cache=False)
     costs = {}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CORES) as pool:
         (file := Path(folder, "events.jsonl")).write_bytes(lines)
@@ -37,7 +39,7 @@ def decoding_costs(events: pa.Table) -> dict[str, Cost]:
             "stream-dm's decoder": lambda: pa.Table.from_batches(d.rows for d in pool.map(decoder.decode, messages)),
             "pyarrow": lambda: pyarrow.json.read_json(pa.BufferReader(lines), parse_options=parsing),
             "DuckDB": lambda: duckdb.sql(query).to_arrow_table(),
-            "polars": lambda: polars.read_ndjson(file, schema=schema),
+            "polars": lambda: polars.scan_ndjson(file, schema=schema).with_columns(times).collect(),
         }
         for name, decode in decoders.items():
             costs[name], rows = measure_call(decode, _REPEATS)

@@ -201,7 +201,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time stream-dm alone")
     parser.add_argument("--rate", type=int, default=50_000, help="events a second")
-    parser.add_argument("--seconds", type=float, default=10, help="how long each part is measured")
+    parser.add_argument("--seconds", type=float, default=8, help="how long each part is measured")
     parser.add_argument("--warm-up", type=float, default=12, help="seconds of load before that")
     arguments = parser.parse_args()
     load, figures = make_load(arguments.rate, arguments.warm_up, arguments.seconds), []

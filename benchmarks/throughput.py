@@ -11,17 +11,18 @@ a peer's next checkpoint is not counted. CPU time is that of the engine's proces
 peak resident size since they started. The broker shares the cores. A read-committed client then reads the output,
 which must equal DuckDB's answer.
 
-- stream-dm has its defaults, with state on local disk.
+- stream-dm has its defaults, with state on local disk. A first, shorter run compiles what is not cached. It has the
+  same rows as Flink, so it counts for memory.
 - Flink runs at parallelism 1 and 2 with object reuse, heap state, a checkpoint to local disk every 5 s, large
-  producer batches and 500,000 rows of warm-up in the same job. Its heap is 512 MB, or 2 GB for the frame, with the
+  producer batches and 500,000 rows of warm-up in the same job. Its heap is 512 MB, or 1.5 GB for the frame, with the
   parallel collector. Its window aggregates buffer and pre-aggregate by themselves, and frames have no mini-batch form.
 - Quix Streams runs as 1 and 2 processes with orjson, RocksDB, changelog topics and a commit every 3 s.
 - The fraud example learns its labels 10 s late. The loop does the same with river's AdaBoost over ten Hoeffding
   trees. Both also write one row of features in a hundred, which must equal DuckDB's. Their models differ, so their
   alerts are compared on the rows that both saw.
 
-A peer's quicker setting counts, and its leaner one for memory. The limit is the quickest of four JSON decoders, on all
-cores, for the three columns that the tumble reads.
+A peer's quicker setting counts, and for memory each side's leaner run. The limit is the quickest of four JSON decoders,
+on all cores, for the three columns that the tumble reads.
 """
 
 import argparse
@@ -45,7 +46,7 @@ from tests.broker import Broker, NoBroker, running_broker
 
 OURS, FLINK, QUIX, LOOP = "stream-dm", "Flink SQL", "Quix Streams", "kafka-python + river"
 PEER_NAMES = {"flink": FLINK, "quix": QUIX, "loop": LOOP}
-WARM_UP_ROWS = {OURS: 200_000, FLINK: 500_000, QUIX: 10_000, LOOP: 15_000}
+WARM_UP_ROWS, SLOW_WARM_UP_ROWS = 500_000, 15_000
 FEWEST_ROWS = 10_000
 LIMIT_ROWS = 2_000_000
 
@@ -56,6 +57,7 @@ class Entrant:
     setting: str
     launch: Launch
     rows: int
+    warm_up: int
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,14 @@ def loop(wiring: Wiring) -> list[Command]:
 
 def entrants(name: str) -> Iterator[Entrant]:
     work = WORKS[name]
-    yield Entrant(OURS, "", functools.partial(ours, name), work.rows)
+    for setting, rows in (("first run", work.flink_rows), ("", work.rows)):
+        yield Entrant(OURS, setting, functools.partial(ours, name), rows, WARM_UP_ROWS)
     for count in (1, 2) if work.flink_rows else ():
-        yield Entrant(FLINK, f"parallelism {count}", flink(work, count), work.flink_rows)
+        yield Entrant(FLINK, f"parallelism {count}", flink(work, count), work.flink_rows, WARM_UP_ROWS)
     for count, setting in ((1, "1 process"), (2, "2 processes")) if work.quix_rows else ():
-        yield Entrant(QUIX, setting, functools.partial(quix, name, count), work.quix_rows)
+        yield Entrant(QUIX, setting, functools.partial(quix, name, count), work.quix_rows, SLOW_WARM_UP_ROWS)
     if work.loop_rows:
-        yield Entrant(LOOP, "", loop, work.loop_rows)
+        yield Entrant(LOOP, "", loop, work.loop_rows, SLOW_WARM_UP_ROWS)
 
 
 def scaled(rows: int, scale: float) -> int:
@@ -112,7 +115,7 @@ def scaled(rows: int, scale: float) -> int:
 def run_entrant(broker: Broker, work: Work, entrant: Entrant, events: pa.Table, scale: float) -> Outcome:
     who = f"{work.title}: {entrant.engine} {entrant.setting}".strip()
     print(who, file=sys.stderr)
-    warm_up = scaled(WARM_UP_ROWS[entrant.engine], scale)
+    warm_up = scaled(entrant.warm_up, scale)
     events = events[: warm_up + scaled(entrant.rows, scale)]
     with new_wiring(broker) as wiring:
         drained = drain(wiring, entrant.launch, events, warm_up)
@@ -139,7 +142,7 @@ def detection(our: Outcome, their: Outcome, events: pa.Table) -> str:
 
 
 def against_peers(work: Work, outcomes: list[Outcome], events: pa.Table) -> Iterator[Figure]:
-    our = outcomes[0].drained
+    first, our = (outcome.drained for outcome in outcomes[:2])
     for engine, goal in ((FLINK, work.flink_goal), (QUIX, 20), (LOOP, 25)):
         if not (runs := [outcome for outcome in outcomes if outcome.entrant.engine == engine]):
             continue
@@ -149,11 +152,12 @@ def against_peers(work: Work, outcomes: list[Outcome], events: pa.Table) -> Iter
             f"{our.rate:,.0f} against {their.rate:,.0f} rows/s",
             f"{their.cost.cpu / their.rows / (our.cost.cpu / our.rows):.1f}x by CPU time",
             f"start-up {our.start_up:.1f} s against {their.start_up:.1f} s",
-            detection(outcomes[0], best, events) if engine == LOOP else best.entrant.setting,
+            detection(outcomes[1], best, events) if engine == LOOP else best.entrant.setting,
         ]
         yield Figure(work.title, engine, our.rate / their.rate, "x", goal, note="; ".join(notes))
         if engine == FLINK:
-            peak, least = our.cost.peak_bytes, min(outcome.drained.cost.peak_bytes for outcome in runs)
+            peak = min(first.cost.peak_bytes, our.cost.peak_bytes)
+            least = min(outcome.drained.cost.peak_bytes for outcome in runs)
             note = f"{peak / 1e6:,.0f} MB against {least / 1e6:,.0f} MB"
             yield Figure(work.title, "Flink's peak memory", 100 * peak / least, "%", 33.3, True, note)
 
@@ -184,17 +188,15 @@ def print_outcomes(work: Work, outcomes: list[Outcome]) -> None:
 def compare(broker: Broker, name: str, engines: set[str], scale: float) -> list[Figure]:
     work = WORKS[name]
     chosen = [entrant for entrant in entrants(name) if entrant.engine in engines]
-    most = max(scaled(entrant.rows, scale) + scaled(WARM_UP_ROWS[entrant.engine], scale) for entrant in chosen)
+    most = max(scaled(entrant.rows, scale) + scaled(entrant.warm_up, scale) for entrant in chosen)
     events = backlog(most, work.cards)
-    # The shortest run there is compiles our kernels and wakes the broker, as a peer's installation is not timed either.
-    run_entrant(broker, work, chosen[0], events, scale=0)
     outcomes = [run_entrant(broker, work, entrant, events, scale) for entrant in chosen]
     print_outcomes(work, outcomes)
-    our, figures = outcomes[0].drained, list(against_peers(work, outcomes, events))
+    our, figures = outcomes[1].drained, list(against_peers(work, outcomes, events))
     if name == "tumble":
         figures.append(share_of_limit(work, our, events[:LIMIT_ROWS]))
     if name == "fraud":
-        figures.append(Figure(work.title, "The clock", our.rate, "rows/s", 250_000))
+        figures.append(Figure(work.title, "Our rate alone", our.rate, "rows/s", 250_000))
     record(figures)
     return figures
 

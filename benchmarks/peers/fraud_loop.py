@@ -12,6 +12,9 @@ from river import ensemble, tree
 address, events, answer, alerts, group, partitions, delay_seconds, label_delay_seconds = sys.argv[1:]
 DELAY_MS, LABEL_DELAY_MS = 1000 * int(delay_seconds), 1000 * int(label_delay_seconds)
 RESOLVE_AFTER_MS = 300_000
+# River's trees are several times quicker when every feature is a number.
+COUNTRIES = ("US", "DE", "GB", "FR", "ES", "IT", "NL", "BR", "IN", "JP", "NG", "RO")
+ONE_HOT = {country: {other: float(other == country) for other in COUNTRIES} for country in COUNTRIES}
 
 
 class Frame:
@@ -40,9 +43,10 @@ def features_of(now, payment):
 
 
 def process(now, payment):
-    features = features_of(now, payment) | {"country": payment["country"]}
+    features = features_of(now, payment)
     if payment["id"] % 100 == 0:
         producer.send(answer, orjson.dumps({"id": payment["id"], **features}))
+    features |= ONE_HOT[payment["country"]]
     while unlabelled and unlabelled[0][0] < now - LABEL_DELAY_MS:
         model.learn_one(*unlabelled.popleft()[1:])
     probability = model.predict_proba_one(features).get(True, 0.0)

@@ -15,7 +15,7 @@ def event_time(value, *_):
 
 
 def as_row(window, card, *_):
-    start = datetime.fromtimestamp(window["start"] / 1000, UTC)
+    start = datetime.fromtimestamp(window["start"] / 1000, UTC).isoformat()
     return {"window_start": start, "card": card, "n": window["n"], "total": window["total"]}
 
 
