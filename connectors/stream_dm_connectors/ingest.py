@@ -142,8 +142,6 @@ class IngestSource(Source):
             return []
         if self.format == "parquet":
             return _parquet_records(body)
-        if self.format == "avro":
-            return [pa.record_batch({"_value": pa.array([body], pa.binary())})]
         assert self.format
         reader = RecordReader("The post", io.BytesIO(body).readinto, self.format, self._options)
         batches: list[pa.RecordBatch] = []

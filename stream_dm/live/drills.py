@@ -1,14 +1,18 @@
 """Takes each part of a plan by itself through what a long run would, so that it calls all its kernels."""
 
 import io
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
+from stream_dm.columns import Array
 from stream_dm.connector import Fetch, Status
 from stream_dm.errors import StreamDmError
+from stream_dm.formats.avro import writer as avro
+from stream_dm.formats.avro.messages import Schemas
 from stream_dm.formats.encoder import as_text, encode, encode_lines, header_line
 from stream_dm.formats.options import TextFileOptions
 from stream_dm.formats.reader import RecordReader
@@ -72,7 +76,9 @@ def drive_operator(node: Node, heir: Operator) -> None:
     if node.kind == "model":
         heir.describe()
     if made < _ENOUGH_ROWS:
-        heir.step([Batch.empty(schema, Times(END, END, END)) for schema in schemas], _ignore)
+        places = np.full(_FEW_ROWS, clock)
+        last = (made_up_rows(schema, places, _FEW_VALUES, nulls=False) for schema in schemas)
+        heir.step([Batch.derived(rows, places, Times(END, END, END)) for rows in last], _ignore)
 
 
 def drive_stream(stream: Stream, scan: Scan) -> None:
@@ -100,11 +106,17 @@ def drive_kafka() -> None:
             decode(messages.batch(rows, 1 << 16, compression, Stamp())[0], 0)
 
 
+def drive_avro_writer() -> None:
+    avro.encode(pa.record_batch({"number": [1], "text": ["a"]}), 1)
+
+
 def _records(scan: Scan) -> Iterator[pa.RecordBatch]:
     times = np.arange(_START, _START + _FEW_ROWS)
     rows = made_up_rows(pa.schema([(field.name, field.type) for field in scan.declared]), times, _FEW_VALUES, True)
     format = scan.format.format or scan.stream.source.format or "json"
     place = {"_partition": np.zeros(len(rows), np.int32), "_offset": np.arange(len(rows))}
+    if format == "avro":
+        yield _avro_records(place, rows.schema.names, enveloped=bool(scan.format.envelope))
     if format not in _TEXT_FORMATS:
         # Typed values are spelled out and read where their type is not the declared one.
         spelled = pa.record_batch([as_text(column) for column in rows.columns], names=rows.schema.names)
@@ -123,6 +135,18 @@ def _records(scan: Scan) -> Iterator[pa.RecordBatch]:
         reader = RecordReader("", io.BytesIO(text).readinto, format, TextFileOptions.parse({}))
         reader.begin()
         yield from filter(None, [reader.read(2 * len(rows), 0)])
+
+
+def _avro_records(place: dict[str, Array], names: list[str], enveloped: bool) -> pa.RecordBatch:
+    """With their schema, so that no registry is asked. Every field is the number 1, or the text."""
+    schema: object = {"type": "record", "name": "r", "fields": [{"name": n, "type": ["long", "string"]} for n in names]}
+    start = b"\0\0\0\0\1"
+    if enveloped:
+        fields = [{"name": "op", "type": "string"}, {"name": "after", "type": schema}]
+        schema, start = {"type": "record", "name": "e", "fields": fields}, start + b"\2c"
+    messages = [start + value * len(names) for value in (b"\0\2", b"\2\x021")] * (_FEW_ROWS // 2)
+    carried = Schemas({1: (json.dumps(schema),)}, {}, False).column_name()
+    return pa.record_batch(place | {"_value": pa.array(messages), carried: pa.nulls(_FEW_ROWS)})
 
 
 def _ignore(rows: Batch, reason: Reason, detail: str | pa.Array) -> None:

@@ -16,8 +16,6 @@ from stream_dm.live.children import Child, as_child
 from stream_dm.live.compiling import scans, upstream
 from stream_dm.plan.compile import compile_both
 from stream_dm.runtime.program import Program
-from stream_dm_connectors.kafka.sink import KafkaSink
-from stream_dm_connectors.kafka.source import KafkaSource
 
 log = logging.getLogger("stream_dm")
 
@@ -79,8 +77,11 @@ def _drills(program: Program, names: Collection[str] | None) -> Iterator[Callabl
             yield partial(drills.drive_operator, node, heir.operator)
     clients: list[object] = [stream.source for stream in plan.streams if chosen(stream.name)]
     clients += [end.sink for end in plan.destinations if chosen(end.name)]
-    if any(isinstance(client, KafkaSource | KafkaSink) for client in clients):
+    if any(type(client).__module__.startswith("stream_dm_connectors.kafka.") for client in clients):
         yield drills.drive_kafka
+    # No other encoder has a kernel.
+    if any(chosen(end.name) and "schema_registry" in program.settings(end.name.lower()) for end in plan.destinations):
+        yield drills.drive_avro_writer
 
 
 def _with_inputs(program: Program, names: Collection[str]) -> set[str]:

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from stream_dm.jit import _Kernel
+from stream_dm.live.rehearsal import rehearse
+from stream_dm.runtime.program import Program
 from tests.sql import harness
 from tests.sql.test_cases import cases
 
@@ -31,8 +34,6 @@ OTHERS = [
 
 
 def loaded_kernels():
-    from stream_dm.jit import _Kernel
-
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("stream_dm")]
     kernels = {value for module in modules for value in vars(module).values() if isinstance(value, _Kernel)}
     return {
@@ -43,11 +44,13 @@ def loaded_kernels():
     }
 
 
+def forget_kernels(monkeypatch):
+    for kernel, _ in loaded_kernels():
+        monkeypatch.delitem(vars(kernel), "_compiled", raising=False)
+
+
 def unrehearsed(queries, rows):
     """Prints the kernels that a run of each query needs and its rehearsal did not load."""
-    from stream_dm.live.rehearsal import rehearse
-    from stream_dm.runtime.program import Program
-
     harness.write_streams(random.Random(1), rows, late=True)
     for query in queries:
         for kernel, _ in loaded_kernels():
@@ -76,6 +79,34 @@ def check(queries, rows):
 
 def test_a_sample_of_queries_needs_no_other_kernel(in_tmp):
     check([*QUERIES[::20], OTHERS[1], OTHERS[-2]], 500)
+
+
+@pytest.mark.parametrize(
+    ("origin", "kernels"),
+    [
+        ("'absent.csv'", {"cut_csv", "_scan_rows", "blank_repeats", "to_booleans", "_scan_lists"}),
+        ("'absent.parquet'", {"tidy_doubles", "to_instants"}),
+        ("'kafka://127.0.0.1:1/t' WITH (envelope = 'debezium')", {"scan_batches", "scan_records", "_scan_objects"}),
+        (
+            "'kafka://127.0.0.1:1/t' WITH (format = 'avro', schema_registry = 'http://127.0.0.1:1')",
+            {"read_ids", "read_messages", "write_records"},
+        ),
+    ],
+    ids=["csv", "parquet", "debezium", "avro"],
+)
+def test_each_format_is_rehearsed_without_its_source(in_tmp, monkeypatch, origin, kernels):
+    forget_kernels(monkeypatch)
+    columns = "k TEXT, x DOUBLE, b BOOLEAN, items INT[], ts TIMESTAMP"
+    rehearse(Program(f"CREATE STREAM s ({columns}) FROM {origin}; CREATE SINK o INTO 'o.csv' AS FROM s", "query.sql"))
+    assert kernels <= {kernel.__name__ for kernel, _ in loaded_kernels()}
+    assert not list(in_tmp.iterdir())
+
+
+def test_a_sink_is_rehearsed_without_its_server(monkeypatch):
+    forget_kernels(monkeypatch)
+    sink = "'kafka://127.0.0.1:1/t' WITH (format = 'avro', schema_registry = 'http://127.0.0.1:1')"
+    rehearse(Program(f"CREATE STREAM s (n INT) FROM 'ingest:'; CREATE SINK o INTO {sink} AS FROM s", "query.sql"))
+    assert {"write_longs", "place_keys", "write_records"} <= {kernel.__name__ for kernel, _ in loaded_kernels()}
 
 
 @pytest.mark.soak

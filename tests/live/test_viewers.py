@@ -114,13 +114,14 @@ def test_mistakes_are_reported_by_open(in_tmp, monkeypatch):
 
 
 def test_a_fork_that_falls_behind_starts_again_and_counts_what_it_missed(in_tmp, monkeypatch):
-    monkeypatch.setattr(fork, "MAX_QUEUED_BYTES", 100_000)
     with watching() as (control, open_viewers):
         query = open_viewers.open("SELECT id, recent, score FROM m")
         pid = query._child._process.pid
         os.kill(pid, signal.SIGSTOP)
-        for start in range(0, 8000, 1000):
-            post(control, "s", events(start, start + 1000))
+        with monkeypatch.context() as patch:
+            patch.setattr(fork, "MAX_QUEUED_BYTES", 100_000)
+            for start in range(0, 8000, 1000):
+                post(control, "s", events(start, start + 1000))
         os.kill(pid, signal.SIGCONT)
         wait_for(lambda: query._following)
         post(control, "s", events(8000, 8010))
