@@ -70,8 +70,10 @@ class Decoder:
         self._converter = Converter(options)
         self._names = json_scan.names_of(columns.names)
         self._reported: set[str] = set()
-        if self._format == "avro" and default_format != "avro":
-            raise UsageError(f"{stream_name} has format = 'avro', which is read from Kafka topics only.")
+        if (self._format == "avro") != (default_format == "avro"):
+            raise UsageError(
+                f"{stream_name}: format = 'avro' and the option schema_registry go together, on Kafka topics only."
+            )
         if options.envelope and self._format not in ("json", "avro"):
             raise UsageError(
                 f"{stream_name} has envelope = 'debezium', which is read from JSON or Avro, not {self._format}."

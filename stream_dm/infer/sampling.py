@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from stream_dm.connector import Source, Status, find_connector, scheme_of
 from stream_dm.errors import StreamDmError, UsageError, did_you_mean
+from stream_dm.formats.decoder import Decoder
 from stream_dm.formats.options import FormatOptions, TextFileOptions
 from stream_dm.formats.reader import RecordReader
 from stream_dm.options import Options
@@ -67,6 +68,8 @@ def take_sample(url: str, given: Mapping[str, str], rows: int, seconds: float) -
     options = options.model_copy(update={k: v for k, v in _NO_SESSION.items() if k in type(options).model_fields})
     # As a member of a shared subscription, it would take messages from the others.
     source = connector.source(re.sub(r"(?i)^(mqtts?://[^/]*/)\$share/[^/]*/", r"\1", url), options)
+    # It refuses a format that this source cannot have.
+    Decoder("The stream", pa.schema([]), [], parsed(given, FormatOptions), source.format)
     records, ended = _read(source, rows, seconds)
     if as_lines:
         return _cut_again(records, source, given, ended)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stream_dm.connector import Output, Resume
-from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.errors import StreamDmError
 from stream_dm_connectors.files import CONNECTOR
 from tests.running import COMMAND, wait_for
 
@@ -131,6 +131,9 @@ def test_an_old_copy_of_the_state_and_a_second_writer_are_refused():
     first.close()
 
 
-def test_text_files_do_not_roll():
-    with pytest.raises(UsageError, match="Only Parquet"):
-        CONNECTOR.sink("out.csv", CONNECTOR.sink_options.parse({"roll_rows": 5}), SCHEMA)
+def test_a_text_file_says_that_it_does_not_roll(caplog):
+    sink = CONNECTOR.sink("out.csv", CONNECTOR.sink_options.parse({"roll_rows": 2}), SCHEMA)
+    sink.open(Resume("identity"))
+    sink.write(steps(1))
+    sink.close()
+    assert Path("out.csv").read_text() == "id\n0\n1\n2\n" and "Only Parquet" in caplog.text

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pydantic import ByteSize, Field
 
 from stream_dm.connector import Output, Position, Resume, Sink
-from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.errors import StreamDmError
 from stream_dm.formats.encoder import check_format, encode_pieces, header_line
 from stream_dm.formats.options import OutputOptions
 from stream_dm.options import SECOND, Duration
@@ -39,8 +39,6 @@ class FileSinkOptions(OutputOptions):
 
 class FileSink(Sink):
     def __init__(self, url: str, options: FileSinkOptions, schema: pa.Schema) -> None:
-        if options.rolls:
-            raise UsageError("Only Parquet files roll. A text file can be read while it grows.")
         self._file = OutputFile(Path(local_path(url)))
         self.path = self._file.path
         self._options = options
@@ -53,6 +51,9 @@ class FileSink(Sink):
     def open(self, resume: Resume) -> None:
         file, options = self._file, self._options
         self._last_repeated_step = resume.last_step
+        # No error, as a backtest or --to may point a rolling sink at a text file.
+        if options.rolls:
+            log.warning("Only Parquet files roll, so %s stays one file.", file.path)
         with writing(file.path):
             if file.path.exists() or not (options.lazy or resume.saved):
                 file.create()

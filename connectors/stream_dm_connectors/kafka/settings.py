@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from stream_dm.errors import UsageError, did_you_mean
-from stream_dm.formats.options import LOWER_CASE, Format
+from stream_dm.formats.options import LOWER_CASE
 from stream_dm.options import OptionError, Options
 
 _HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::(\d{1,5}))?", re.ASCII)
@@ -141,8 +141,6 @@ Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 
 class RegistryOptions(Options):
-    format: Format | None = None
-    """If unset, 'avro' where there is a schema_registry, else 'json'."""
     schema_registry: str | None = None
     """Its URL, or several with commas between them."""
     schema_registry_user: SecretStr | None = None
@@ -173,10 +171,8 @@ class RegistryOptions(Options):
     @model_validator(mode="after")
     def _registry_is_whole(self) -> Self:
         given = {name for name in self.model_fields_set if name.startswith("schema_registry") or name == "key_format"}
-        if given and self.format not in (None, "avro"):
-            raise ValueError(f"{min(given)} goes with format = 'avro'")
-        if (given or self.format == "avro") and not self.schema_registry:
-            raise ValueError("Avro needs the option schema_registry, such as 'http://localhost:8081'")
+        if given and not self.schema_registry:
+            raise ValueError(f"{min(given)} needs the option schema_registry")
         if bool(self.schema_registry_user) != bool(self.schema_registry_password):
             raise ValueError("schema_registry_user and schema_registry_password go together")
         if self.schema_registry_token and self.schema_registry_user:
@@ -206,11 +202,18 @@ class Oversized(Options):
 
 class SinkOptions(RegistryOptions):
     format: Annotated[Literal["json", "csv", "text", "avro"], LOWER_CASE] | None = None
+    """If unset, 'avro' where there is a schema_registry, else 'json'."""
     oversized: Oversized | None = None
     key: str | None = None
     delivery: Literal["exactly_once", "at_least_once"] = "exactly_once"
     compression: Compression = "none"
     kafka: dict[str, object] = Field({}, repr=False)
+
+    @model_validator(mode="after")
+    def _avro_has_its_registry(self) -> Self:
+        if self.format and (self.format == "avro") != bool(self.schema_registry):
+            raise ValueError("format = 'avro' and the option schema_registry go together")
+        return self
 
 
 @dataclass(frozen=True)
