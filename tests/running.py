@@ -1,5 +1,6 @@
 """Runs SQL as the command line does: in this process, where a test can stop it at a step, or in its own."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -37,16 +38,21 @@ def run(sql, *, stop_at=None, crash_at=None, overrides=None, reset=(), optimize=
     running = Run(
         Program(sql, "query.sql", overrides or Overrides(), optimize), RunOptions(reset=frozenset(reset), **options)
     )
-    real_step = running.engine.step
 
-    def step(what):
-        if running.monitor.steps == crash_at:
-            raise Crash
-        if running.monitor.steps + 1 == stop_at:
-            running.stop()
-        return real_step(what)
+    def interrupt(engine):
+        real_begin, begun = engine.begin, itertools.count()
 
-    running.engine.step = step
+        def begin(step):
+            number = next(begun)
+            if number == crash_at:
+                raise Crash
+            if number + 1 == stop_at:
+                running.stop()
+            return real_begin(step)
+
+        engine.begin = begin
+
+    running.prepare = interrupt
     with suppress(Crash), running.owning_state():
         running.execute()
     return running

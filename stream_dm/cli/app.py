@@ -92,6 +92,12 @@ def run(
     forget_edits: Annotated[
         bool, typer.Option("--forget-edits", help="Run the file without the edits made on the running engine.")
     ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster. `local` starts one here.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="How many workers share the job on Ray (2).")
+    ] = None,
 ) -> None:
     """Run the statements of a file."""
     from stream_dm.cli import arguments, running
@@ -109,6 +115,7 @@ def run(
         max_state=arguments.size("--max-state", max_state) if max_state else None,
         checkpoint_every=arguments.seconds("--checkpoint-every", checkpoint_every) if checkpoint_every else None,
         forget_edits=forget_edits,
+        venue=arguments.venue(ray, workers, reports=report is not None),
         serves=listen is not None,
     )
     raise typer.Exit(running.run_to_the_end(program, options, listen, _access(token_file, allow), report))

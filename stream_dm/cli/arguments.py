@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -11,6 +12,11 @@ from stream_dm.options import SECOND, parse_duration
 from stream_dm.plan.physical import Overrides
 from stream_dm.runtime.program import DEAD_LETTERS_NAME, Program
 from stream_dm.sql.tokens import MAX_SQL_CHARACTERS
+
+if TYPE_CHECKING:
+    from stream_dm.runtime.site import Venue
+
+_WORKERS = 2
 
 
 def program(
@@ -67,3 +73,17 @@ def _read(file: Path) -> str:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def venue(ray: str | None, workers: int | None, reports: bool) -> "Venue":
+    from stream_dm.runtime.site import Venue
+
+    if ray is None:
+        if workers:
+            raise UsageError("--workers needs --ray ADDRESS, or --ray local for this machine.")
+        return Venue()
+    if reports:
+        raise UsageError("--report watches every row of the models, so it needs a run without --ray.")
+    from stream_dm.cluster.venue import RayVenue
+
+    return RayVenue(ray, workers or _WORKERS)

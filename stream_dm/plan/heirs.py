@@ -19,7 +19,7 @@ def inherited(nodes: Iterable[Node], saved: Mapping[str, Mapping[str, Any]]) -> 
     """
     kin = defaultdict(list)
     for identity in saved:
-        kin[_computation(identity)].append(identity)
+        kin[computation(identity)].append(identity)
 
     def fit(node: Node, identity: str) -> tuple[int, bool, bool]:
         old = saved[identity]
@@ -29,7 +29,7 @@ def inherited(nodes: Iterable[Node], saved: Mapping[str, Mapping[str, Any]]) -> 
     return {
         node: max(candidates, key=lambda identity: fit(node, identity))
         for node in nodes
-        if node.identity and (candidates := kin[_computation(node.identity)])
+        if node.identity and (candidates := kin[computation(node.identity)])
     }
 
 
@@ -39,5 +39,5 @@ def is_carried_on(identity: str, parts: Collection[str], heirs: Mapping[Node, st
     return bool(takers) and set(parts) <= {part for node in takers for part in node.parts}
 
 
-def _computation(identity: str) -> str:
+def computation(identity: str) -> str:
     return identity.partition("-")[0]

@@ -116,7 +116,7 @@ class Clock:
             kept_back = self._delay if ending == Ending.HOLD else 0
             target, inclusive = max(mark.newest_trusted for mark in marks) - kept_back, kept_back == 0
         target = max(self.time, target)
-        before = self._within_budget(target + inclusive)
+        before = self.within_budget(target + inclusive)
         self.behind = before < target + inclusive
         self.time = min(target, before)
         if self.behind or credible == BEGINNING:
@@ -128,7 +128,9 @@ class Clock:
         out_of_reach = self._reach == _Reach.OUT and self.time > BEGINNING
         return before, Times(self.time, now, max(now, self.time + gone_by) if out_of_reach else now)
 
-    def _within_budget(self, before: int) -> int:
+    def within_budget(self, before: int) -> int:
+        """`before`, or the earlier place up to which the waiting rows fill a step."""
+
         def count(place: int) -> int:
             return sum(inlet.held.count_before(place) for inlet in self.inlets)
 

@@ -26,11 +26,11 @@ SCHEMA = pa.schema(
 class DeadLetters:
     """Those of one read or one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_origin: int = 0) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()
         self._batches: list[pa.RecordBatch] = []
         self._sources: list[tuple[str, int, Records]] = []
-        self._next_origin = 0
+        self._next_origin = first_origin
 
     def rows(self) -> pa.RecordBatch:
         """In the order of their records, which does not depend on how a read was cut into batches."""
@@ -41,6 +41,13 @@ class DeadLetters:
     def extend(self, other: "DeadLetters") -> None:
         self.counts += other.counts
         self._batches += other._batches
+
+    def taken(self) -> "DeadLetters":
+        """Hands over those so far, without the records that later ones may come from."""
+        taken = DeadLetters()
+        taken.extend(self)
+        self.counts, self._batches = Counter(), []
+        return taken
 
     def add(self, stream: str, reason: Reason, detail: str | pa.Array, records: Records) -> None:
         for positions, batch in records.gather():

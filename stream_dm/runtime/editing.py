@@ -112,8 +112,8 @@ class Editor:
     def _open_early(self, outlets: list[Outlet], undo: ExitStack) -> dict[str, Any]:
         """Opens the new sinks that need not wait for an old one to close, and returns their facts."""
         running = self.stepper.delivery.outlets
-        taken = {outlet.url for outlet in running if outlet not in outlets and outlet.sink.hands_over}
-        early = [outlet for outlet in outlets if outlet not in running and outlet.url not in taken]
+        leaving = [outlet for outlet in running if outlet not in outlets]
+        early = [outlet for outlet in outlets if outlet not in running and not _predecessors([outlet], leaving)]
         opened = self._open(early, {})
         for outlet in early:
             undo.callback(outlet.sink.close)
@@ -150,10 +150,9 @@ class Editor:
         delivery = self.stepper.delivery
         leaving = [outlet for outlet in delivery.outlets if outlet not in outlets]
         late = [outlet for outlet in outlets if outlet not in delivery.outlets and outlet.name.lower() not in opened]
-        urls = {outlet.url for outlet in late}
-        in_the_way = [outlet for outlet in leaving if outlet.url in urls]
-        saved = {outlet.name.lower(): outlet.facts(delivery.closing) for outlet in in_the_way}
-        heirs = {outlet.name.lower() for outlet in late if saved.get(outlet.name.lower(), {}).get("url") == outlet.url}
+        in_the_way = _predecessors(late, leaving)
+        saved = {outlet.key: outlet.facts(delivery.closing) for outlet in in_the_way}
+        heirs = {outlet.key for outlet in late if outlet.key in saved and outlet.goes_on_from(saved[outlet.key])}
         for outlet in in_the_way:
             outlet.sink.close()
         try:
@@ -173,6 +172,12 @@ class Editor:
         for outlet in closed:
             outlet.sink = sinks[outlet.name]
         self._open(closed, saved)
+
+
+def _predecessors(coming: list[Outlet], leaving: list[Outlet]) -> list[Outlet]:
+    """Those that must close first, as they hold the same file or may have rows to hand over."""
+    names, urls = {outlet.key for outlet in coming}, {outlet.url for outlet in coming}
+    return [outlet for outlet in leaving if outlet.sink.hands_over and (outlet.key in names or outlet.url in urls)]
 
 
 def _client_settings(program: Program, key: str) -> tuple[str, dict[str, str]]:

@@ -18,7 +18,7 @@ from stream_dm.runtime.clock import Clock, Ending
 from stream_dm.runtime.dead_letters import DeadLetters
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival
-from stream_dm.runtime.monitor import Monitor, StreamCounters
+from stream_dm.runtime.monitor import Monitor
 from stream_dm.state.base import State, nest
 from stream_dm.state.checkpoint import Checkpoint
 
@@ -57,19 +57,21 @@ class _Done:
 class Engine:
     steps_ahead = 0
     """How many steps may have begun whose outputs are not yet known."""
-    workers = 0
-    """How many workers of a cluster share its work."""
+    inlet_class = Inlet
+    clock_class = Clock
 
     def __init__(self, plan: Plan, hosted: Collection[Node] | None = None) -> None:
         """`hosted` are the nodes that run in this process, if not all do."""
         self.plan = plan
         self.hosted = frozenset(plan.nodes if hosted is None else hosted)
         self.monitor = Monitor(plan)
-        self.inlets = {stream.name: self._inlet(stream, self.monitor.streams[stream.name]) for stream in plan.streams}
+        self.inlets = {
+            stream.name: self.inlet_class(stream, self.monitor.streams[stream.name]) for stream in plan.streams
+        }
         sharing: dict[int | str, list[Inlet]] = defaultdict(list)
         for name, inlet in self.inlets.items():
             sharing[name if inlet.stream.clock is None else inlet.stream.clock].append(inlet)
-        self.clocks = [Clock(inlets) for inlets in sharing.values()]
+        self.clocks = [self.clock_class(inlets) for inlets in sharing.values()]
         self.watchers: Mapping[Node, Callable[[Batch], None]] = {}
         """Each is shown its node's output."""
         self.step_number = 0
@@ -116,6 +118,11 @@ class Engine:
         """While another thread holds it, the node's operator does not change."""
         return self._locks[node]
 
+    def describe(self, node: Node) -> str:
+        """What a model has learned."""
+        with self._locks[node]:
+            return node.operator.describe()
+
     def behind(self) -> bool:
         """Whether another step has rows to release without any new input."""
         return any(clock.behind for clock in self.clocks)
@@ -160,9 +167,6 @@ class Engine:
     def wanted(self, names: Collection[str]) -> Collection[str]:
         """Which of a checkpoint's values this engine may need."""
         return names
-
-    def _inlet(self, stream: Stream, counters: StreamCounters) -> Inlet:
-        return Inlet(stream, counters)
 
     def _release(self, step: Step, dead: DeadLetters) -> dict[Node | Stream, Batch]:
         """Takes in what has arrived, moves the clocks, and gives the rows that are due."""

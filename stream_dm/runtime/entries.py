@@ -29,6 +29,9 @@ class InputGone(StreamDmError):
         super().__init__(message)
         self.stream = stream
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputGone, (self.stream, str(self))
+
 
 def entry_of(step: Step, engine: Engine) -> list[memoryview]:
     """The entry of the step that the engine has just run."""

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import pyarrow as pa
 
@@ -24,29 +25,35 @@ _BAD_ROWS_IN_A_BACKLOG = 100_000
 _BAD_ROWS_WHEN_CAUGHT_UP = 20
 
 
+class _NoHeader(StreamDmError):
+    """It is wrong in any one file."""
+
+
 class InputGuard:
     """Watches the first records of a stream for a declaration that does not fit them."""
 
-    def __init__(self, inlet: Inlet, proven: bool, stops: bool = True) -> None:
-        """`proven` tells that an earlier run read the stream under the same declaration. Unless it `stops` the run,
-        it warns once."""
+    def __init__(self, inlet: Inlet, proven: bool, then: Literal["stop", "warn", "note"] = "stop") -> None:
+        """`proven` tells that an earlier run read the stream under the same declaration."""
         self._inlet = inlet
         # Whoever may post a row must not be able to stop the engine with it.
-        self._stops = stops and scheme_of(inlet.stream.url) != "ingest"
+        self._then = "warn" if scheme_of(inlet.stream.url) == "ingest" else then
+        self.doubt = ""
+        """What it found, if it did not stop the run."""
         self._samples: list[pa.RecordBatch] | None = None if proven else []
-        self._doubted = self._warned = False
+        self._doubted = False
         self._bad_rows = 0
         self._first_bad = ""
 
     def check(self, arrival: Arrival) -> None:
         try:
-            if not self._warned:
+            if not self.doubt:
                 self._check(arrival)
         except StreamDmError as doubt:
-            if self._stops:
+            if self._then == "stop" or (self._then == "note" and isinstance(doubt, _NoHeader)):
                 raise
-            log.warning("%s", doubt)
-            self._warned = True
+            if self._then == "warn":
+                log.warning("%s", doubt)
+            self.doubt = str(doubt)
 
     def _check(self, arrival: Arrival) -> None:
         statuses = set(arrival.fetch.statuses.values())
@@ -78,7 +85,7 @@ class InputGuard:
         layout, wanted = Layout.of(batch), {name.lower() for name in self._inlet.stream.decoder.schema.names}
         if layout and layout.header and wanted and wanted.isdisjoint(name.lower() for name in layout.header):
             where = batch["_file"][0].as_py() if "_file" in batch.schema.names else "the input"
-            raise StreamDmError(
+            raise _NoHeader(
                 f"The header of {where} has none of the columns that are read from stream {self._inlet.stream.name} "
                 f"({', '.join(sorted(wanted))}). For files without a header, set header = false."
             )

@@ -1,5 +1,6 @@
 """One stream's way into the plan: its position, its watermarks and its waiting rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ class Inlet:
         self.covered = BEGINNING
         """Rows up to this time are skipped: the run that this one was warmed from has seen them."""
         self.has_good_rows = False
+        self.owned: Callable[[Array], Array] | None = None
+        """Picks the partitions that are read here, where other processes read the rest."""
+        self.released_partitions: Array = np.empty(0, np.int32)
+        """Of the rows that `release` last gave."""
         self._stamped_on_reading = False
         self._unordered: list[Run] = []
         self._restore_failures = DeadLetters()
@@ -72,9 +77,10 @@ class Inlet:
         runs, self._unordered = ([due] if due else []) + self._unordered, []
         self.counters.held = len(self.held)
         if not runs:
+            self.released_partitions = np.empty(0, np.int32)
             return Batch.empty(self.stream.schema, times)
         run = concat_runs(runs)
-        rows = run.rows
+        rows, self.released_partitions = run.rows, run.partitions
         if "_late" in self.stream.schema.names:
             rows = rows.append_column("_late", pa.array(run.late))
         origins = dead.origins_for(self.stream.name, run.records)
@@ -88,13 +94,16 @@ class Inlet:
         }
 
     def snapshot(self) -> State:
+        return nest("watermarks", self.watermarks.snapshot()) | self.snapshot_held()
+
+    def snapshot_held(self) -> State:
         """Waiting rows are saved as their records, so that edited SQL can decode other columns from them."""
-        state = nest("watermarks", self.watermarks.snapshot())
+        state: State = {}
         gathered = [(run, *found) for run in self.held.runs for found in run.records.gather()]
         for number, (run, positions, batch) in enumerate(gathered):
             part = {"records": batch, "places": run.places[positions], "late": run.late[positions]}
             state |= nest(f"held/{number}", part)
-        return state | {"held/count": np.array(len(gathered))}
+        return state
 
     def restore_position(self, facts: dict[str, Any], state: State) -> None:
         self.positions = dict(facts["positions"])
@@ -102,16 +111,22 @@ class Inlet:
         self.watermarks.restore(unnest("watermarks", state))
 
     def restore_held(self, state: State) -> None:
-        for number in range(int(state["held/count"])):
-            part = self.intake.decode(state[f"held/{number}/records"], self._restore_failures)
-            places, late = (state[f"held/{number}/{name}"][part.records.index] for name in ("places", "late"))
+        for prefix in (name.removesuffix("records") for name in state if name.endswith("/records")):
+            records, places, late = (state[prefix + name] for name in ("records", "places", "late"))
+            if self.owned:
+                own = self.owned(values(records["_partition"], np.int32))
+                records, places, late = records.filter(own), places[own], late[own]
+            if not records.num_rows:
+                continue
+            part = self.intake.decode(records, self._restore_failures)
+            places, late = places[part.records.index], late[part.records.index]
             self.held.add([Run(part.rows, places, part.metadata("_partition", np.int32), late, part.records)])
 
     def skip_what_was_covered(self, state: State) -> None:
         """From the state of another run of this stream. The rows that it still held were not covered."""
         theirs = Watermarks(0, 0)
         theirs.restore(unnest("watermarks", state))
-        held = [int(state[f"held/{number}/places"].min()) for number in range(int(state["held/count"]))]
+        held = [int(places.min()) for name, places in state.items() if name.endswith("/places")]
         self.covered = min([theirs.newest_trusted, *(place - 1 for place in held)])
 
     def _place(self, part: Rows, clock: int) -> Run:

@@ -40,6 +40,8 @@ class NodeCounters:
     state_bytes: int = 0
     statistics: Mapping[str, float] = field(default_factory=dict)
     """A recent copy of the operator's figures, safe to read from any thread."""
+    description: str = ""
+    """What the operator said of itself at the end of the run, if it ran in other processes."""
 
 
 @dataclass
@@ -73,6 +75,8 @@ class Monitor:
         self.checkpoints = 0
         self.checkpoint_pause_seconds = 0.0
         """The longest that a checkpoint has held the step loop."""
+        self.exchanged_bytes = 0
+        """Sent from stage to stage, on a cluster."""
         self.recovering = True
 
     def carry_on(self, old: "Monitor", sinks: Mapping[str, SinkCounters]) -> None:

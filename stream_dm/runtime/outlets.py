@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stream_dm.connector import Output, Resume, Sink, find_connector
+from stream_dm.connector import Output, Resume, Sink, find_connector, scheme_of
 from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.plan.physical import Plan
 from stream_dm.runtime import dead_letters
@@ -73,7 +73,14 @@ class Outlet:
 
     def facts(self, give_up: threading.Event) -> dict[str, Any]:
         position = self._patiently(self.sink.position, give_up)
-        return {"url": self.url} | ({} if self.dropping else {"identity": self.identity, "position": position})
+        resumable = {"identity": self.identity, "position": position, "backlog": self.sink.backlog}
+        return {"url": self.url} | ({} if self.dropping else resumable)
+
+    def goes_on_from(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the facts of an earlier sink of its name hold for it. What that one still owed goes to the new
+        address, which is how a dead one is mended."""
+        kinds = {scheme_of(url).removesuffix("s") for url in (saved["url"], self.url)}
+        return bool(saved["url"] == self.url or (saved.get("backlog") and len(kinds) == 1))
 
     def _patiently(self, call: Callable[[], T], give_up: threading.Event) -> T | None:
         deadline = time.monotonic() + _PATIENCE_IF_EXPENDABLE

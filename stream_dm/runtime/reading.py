@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Protocol
 
 from stream_dm.connector import Fetch, Position, Status
@@ -45,6 +46,15 @@ def reads_in_turn(stream: Stream) -> bool:
     return not stream.source.live and (stream.time is None or stream.clock is None)
 
 
+def open_sources(inlets: Collection[Inlet], state_id: str, until_end: bool) -> None:
+    """Opens all or none."""
+    with ExitStack() as opening:
+        for inlet in inlets:
+            opening.callback(inlet.stream.source.close)
+            inlet.open_source(state_id, until_end)
+        opening.pop_all()
+
+
 class Input(Protocol):
     """Open sources, as the step loop sees them."""
 
@@ -67,14 +77,21 @@ class Input(Protocol):
 class Readers(Input):
     """One thread for each stream. It owns the source, which is already open, and closes it."""
 
-    def __init__(self, inlets: Collection[Inlet], step_rows: int, doubted: bool) -> None:
+    def __init__(self, inlets: Collection[Inlet], step_rows: int, doubted: bool, partly: Collection[str] = ()) -> None:
+        """`partly` names the streams of which these are only some partitions."""
         self._changed = threading.Condition()
         self._pool = ThreadPoolExecutor(DECODE_THREADS, "decode")
         self._step_rows = step_rows
         self._woken = False
         self._readers = {inlet.stream.name: self._reader(inlet) for inlet in inlets}
         self._trials: dict[Inlet, _Reader] = {}
-        self._guards = {inlet.stream.name: InputGuard(inlet, inlet.has_good_rows and not doubted) for inlet in inlets}
+        self._partly = partly
+        self._guards = {
+            inlet.stream.name: InputGuard(
+                inlet, inlet.has_good_rows and not doubted, "note" if inlet.stream.name in partly else "stop"
+            )
+            for inlet in inlets
+        }
         self.loading: dict[str, set[int]] = {inlet.stream.name: set() for inlet in inlets if inlet.stream.primary_key}
         """The tables not yet read to their end, with the partitions that are."""
 
@@ -101,6 +118,10 @@ class Readers(Input):
             if statuses and self.loading[name] >= statuses.keys():
                 del self.loading[name]
         return arrivals
+
+    def doubts(self) -> dict[str, str]:
+        """Why a stream that is read in part would have stopped the run, had these been all its records."""
+        return {name: self._guards[name].doubt for name in self._partly if self._guards[name].doubt}
 
     def wake(self) -> None:
         with self._changed:
@@ -160,7 +181,7 @@ class Readers(Input):
                 reader.stopping = True
             self._changed.notify_all()
         self._readers = {inlet.stream.name: reader for inlet, reader in readers.items()}
-        self._guards = {inlet.stream.name: InputGuard(inlet, proven=False, stops=False) for inlet in inlets}
+        self._guards = {inlet.stream.name: InputGuard(inlet, proven=False, then="warn") for inlet in inlets}
         self.loading = {name: loading[own.source] for name, own in self._readers.items() if own.source in loading}
 
     def close(self) -> None:

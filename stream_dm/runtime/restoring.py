@@ -64,7 +64,14 @@ def what_is_kept(
     moved = {name for name, old in old_streams.items() if streams.get(name) != old["identity"]}
     edited |= moved
     sinks = {destination.name.lower() for destination in plan.destinations}
-    known = {*edited, *streams, *sinks, *(node.statement.lower() for node in plan.nodes), DEAD_LETTERS_NAME}
+    known = {
+        *edited,
+        *streams,
+        *sinks,
+        *saved.facts["sinks"],
+        *(node.statement.lower() for node in plan.nodes),
+        DEAD_LETTERS_NAME,
+    }
     for name in set(reset) - known:
         raise UsageError(f"--reset {name}: no statement of that name has state.{did_you_mean(name, known)}")
     if unconfirmed := sorted(edited - {*reset, *confirmed}):

@@ -122,7 +122,7 @@ class Run:
     def execute(self) -> None:
         self.interrupted = True
         with suppress(Abandoned):
-            self._options.venue.host(self._attempt, self.state)
+            self._options.venue.host(self._attempt, self.state, self._stop)
 
     def _compile(self, program: Program, may_be_idle: bool = True) -> Plan:
         return program.compile(self._options.until_end and not self._options.state, may_be_idle)
@@ -205,8 +205,14 @@ class Run:
         # The sources do not go back, so no sink of a resumed run may erase what it finds.
         for outlet in outlets if saved else ():
             name = outlet.name.lower()
-            same = name in kept.sinks and saved["sinks"][name]["url"] == outlet.url
+            same = name in kept.sinks and outlet.goes_on_from(saved["sinks"][name])
             going_on[name] = saved["sinks"][name] if same else {}
+        for name in kept.sinks:
+            if saved["sinks"][name].get("backlog") and not going_on.get(name):
+                raise UsageError(
+                    f"{name} still owes {saved['sinks'][name]['backlog']:,} rows, which this edit would lose. To go on "
+                    f"without them, run once with --reset {name}."
+                )
         open_outlets(outlets, going_on, self._store is not None, self.engine.step_number, self._stop)
         return Delivery(outlets, self._store, self._stop)
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 
 from stream_dm.errors import UsageError
@@ -11,7 +11,7 @@ from stream_dm.plan.physical import Plan
 from stream_dm.runtime.engine import Engine, Step
 from stream_dm.runtime.entries import steps_of
 from stream_dm.runtime.program import Program
-from stream_dm.runtime.reading import Input, Readers
+from stream_dm.runtime.reading import Input, Readers, open_sources
 from stream_dm.runtime.restoring import Kept, restore, warm, what_is_kept
 from stream_dm.spread import shards
 from stream_dm.state import codec
@@ -44,11 +44,7 @@ class Site:
 
     def open_sources(self, state_id: str, until_end: bool, step_rows: int, doubted: bool) -> Input:
         """With `doubted`, the first records are checked against their declaration even if an earlier run did that."""
-        with ExitStack() as opening:
-            for inlet in self.engine.inlets.values():
-                opening.callback(inlet.stream.source.close)
-                inlet.open_source(state_id, until_end)
-            opening.pop_all()
+        open_sources(self.engine.inlets.values(), state_id, until_end)
         return Readers(self.engine.inlets.values(), step_rows, doubted)
 
     def replay(
@@ -65,7 +61,7 @@ class Venue:
 
     workers = 0
 
-    def host(self, attempt: Callable[[], None], state: str | None) -> None:
+    def host(self, attempt: Callable[[], None], state: str | None, stop: threading.Event) -> None:
         """Calls `attempt`, which asks for sites, until it ends or fails for good."""
         self.state = state
         attempt()

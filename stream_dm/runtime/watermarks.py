@@ -96,13 +96,30 @@ class Watermarks:
 
     def observe(self, statuses: Mapping[int, Status], wall: int) -> None:
         self.wall = max(wall, self.wall + 1)
-        missing = max(statuses, default=-1) + 1 - len(self.table)
-        if missing > 0:
-            self.table = np.vstack([self.table, np.tile(_NEW_PARTITION, (missing, 1))])
+        self.widen(max(statuses, default=-1) + 1)
         status = self.table[:, STATUS]
         self.table[(status == _UNKNOWN) | (status == Status.UNREACHABLE), HEARD] = self.wall
         status[:] = _UNKNOWN
         status[list(statuses)] = list(statuses.values())
+
+    def widen(self, partitions: int) -> None:
+        if partitions > len(self.table):
+            self.table = np.vstack([self.table, np.tile(_NEW_PARTITION, (partitions - len(self.table), 1))])
+
+    def newest_times(self) -> Array:
+        return self._newest.copy()
+
+    def learn_newest(self, times: Array) -> None:
+        """Takes the `newest_times` of partitions that are read elsewhere."""
+        np.maximum(self._newest, times, out=self._newest)
+
+    def absorb(self, snapshot: State, partitions: Array) -> None:
+        """Takes these partitions from the snapshot of their reader. One that no reader has told of is out of reach."""
+        heard = np.maximum(self.table[partitions, HEARD], snapshot["partitions"][partitions, HEARD])
+        self.table[partitions] = snapshot["partitions"][partitions]
+        self.table[partitions, HEARD] = heard
+        self.table[self.table[:, STATUS] == _UNKNOWN, STATUS] = Status.UNREACHABLE
+        self.learn_newest(snapshot["newest"])
 
     def forget_statuses(self) -> None:
         self.table[:, STATUS] = _UNKNOWN

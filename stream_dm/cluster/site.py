@@ -1,0 +1,68 @@
+"""A program on a team of hosts."""
+
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+
+from stream_dm.cluster.crew import Crew, WorkerLost
+from stream_dm.cluster.engine import ClusterEngine
+from stream_dm.cluster.input import ClusterInput
+from stream_dm.cluster.job import Job
+from stream_dm.cluster.team import Team
+from stream_dm.plan.physical import Plan
+from stream_dm.runtime.clock import Ending
+from stream_dm.runtime.engine import Step
+from stream_dm.runtime.program import Program
+from stream_dm.runtime.reading import Input
+from stream_dm.runtime.restoring import NOTHING_SAVED, Kept
+from stream_dm.runtime.site import Site, Terms
+from stream_dm.state import codec
+from stream_dm.state.base import nest, unnest
+from stream_dm.state.checkpoint import Checkpoint
+
+
+class ClusterSite(Site):
+    engine: ClusterEngine
+
+    def __init__(self, program: Program, plan: Plan, workers: int, state: str | None, crew: Crew) -> None:
+        self._team = Team(Job.of(program, workers, state), plan, crew)
+        super().__init__(ClusterEngine(plan, workers, self._team))
+
+    def take_over(self, saved: Checkpoint, terms: Terms) -> Kept:
+        kept = super().take_over(saved, terms)
+        self._team.ask(self._team.everyone, "take_over", None if saved is NOTHING_SAVED else saved.facts["step"], terms)
+        return kept
+
+    def open_sources(self, state_id: str, until_end: bool, step_rows: int, doubted: bool) -> Input:
+        self._team.ask_readers("open", state_id, until_end, step_rows, doubted)
+        return ClusterInput(self.engine)
+
+    def replay(
+        self, entries: Sequence[codec.Record], state_id: str, stop: threading.Event
+    ) -> Generator[Step, None, None]:
+        team = self._team
+        own = {reader: [_share_of(entry, reader) for entry in entries] for reader in team.readers}
+        team.crew.results([hand.call("replay", own[reader], state_id) for reader, hand in team.readers.items()])
+        try:
+            for entry in entries:
+                yield Step(self.engine.survey(), Ending(entry.facts["ending"]), entry.facts["first"])
+        finally:
+            with suppress(WorkerLost):
+                team.ask_readers("stop_reading", {})
+
+    def close(self) -> None:
+        engine = self.engine
+        with suppress(WorkerLost):
+            for node, counters in engine.monitor.nodes.items():
+                if node.kind == "model" and engine.plan.inspections:
+                    counters.description = engine.describe(node)
+            self._team.ask(self._team.everyone, "close")
+
+
+def _share_of(entry: codec.Record, reader: int) -> codec.Record:
+    """The entry that a plain run of this reader's partitions would have written."""
+    key = str(reader)
+    reads = {name: read["readers"][key] for name, read in entry.facts["reads"].items() if key in read["readers"]}
+    records = (nest(name, unnest(f"{name}/{key}", entry.state)) for name in reads)
+    state = {name: batch for part in records for name, batch in part.items()}
+    return codec.Record(entry.facts | {"reads": reads}, state, entry.size)

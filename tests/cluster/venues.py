@@ -1,0 +1,31 @@
+"""Runs on a crew that outlives them, so that a test need not wait for processes to start."""
+
+import threading
+from contextlib import contextmanager
+
+from stream_dm.cluster.connection import LOCAL, connected
+from stream_dm.cluster.inline import InlineCrew
+from stream_dm.cluster.site import ClusterSite
+from stream_dm.runtime.site import Venue
+
+
+class OnCrew(Venue):
+    def __init__(self, workers, crew=None):
+        self.workers, self._crew = workers, crew or InlineCrew()
+
+    def site(self, program, plan, workers, sharded):
+        if not workers:
+            return super().site(program, plan, workers, sharded)
+        return ClusterSite(program, plan, workers, self.state, self._crew)
+
+
+@contextmanager
+def ray_crew():
+    with connected(LOCAL):
+        from stream_dm.cluster.actors import RayCrew
+
+        class Lasting(RayCrew):
+            def dismiss(self, keep=0):
+                """Idle actors stay for the next run."""
+
+        yield Lasting(0, threading.Event())
