@@ -29,9 +29,9 @@ from stream_dm.sql.statements import CreateOutput, CreateStream, Setting
 _OF_THE_QUERY = frozenset([*AlertOptions.model_fields, *TimeOptions.model_fields])
 PLAIN_OPTIONS = _OF_THE_QUERY | {
     *("format", "timezone", "timestamp_unit", "timestamp_format", "delimiter", "decimal", "envelope", "header"),
-    *("delivery", "append", "lazy", "rows", "rate", "seed", "keys"),
+    *("delivery", "append", "lazy", "roll_rows", "roll_size", "roll_age", "rows", "rate", "seed", "keys"),
     *("start", "group", "skip_gaps", "key", "key_format", "compression"),
-    *("schema_registry_username", "schema_registry_password", "schema_registry_token"),
+    *("schema_registry_user", "schema_registry_password", "schema_registry_token"),
     *("user", "password", "tls", "timeout", "batch", "label", "resend", "lasts"),
     *("client_id", "version", "retained", "session_expiry", "topic_column", "retain"),
     *("kafka_security_protocol", "kafka_sasl_mechanism", "kafka_sasl_mechanisms", "kafka_sasl_jaas_config"),
@@ -46,7 +46,7 @@ FILE_OPTIONS = frozenset(
         *("kafka_ssl_cafile", "kafka_ssl_ca_location", "kafka_ssl_truststore_location"),
         *("kafka_ssl_certfile", "kafka_ssl_certificate_location", "kafka_ssl_keystore_location"),
         *("kafka_ssl_keyfile", "kafka_ssl_key_location", "oversized"),
-        *("schema_registry_cafile", "schema_registry_certfile", "schema_registry_keyfile"),
+        *("schema_registry_ca_file", "schema_registry_cert_file", "schema_registry_key_file"),
         *("ca_file", "cert_file", "key_file"),
     )
 )

@@ -82,10 +82,9 @@ class _ServerThread(threading.Thread):
         if self._stopping:
             return
         self._server = self._make_server()
-        self._server.should_exit |= self._stopping
-        # The event loop closes the socket that it is given.
-        with self._listener.dup() as listener:
-            self._server.run([listener])
+        if not self._stopping:
+            # The event loop closes the socket that it is given.
+            self._server.run([self._listener.dup()])
 
     def stop(self) -> None:
         self._stopping = True
