@@ -1,9 +1,10 @@
-"""Scratch copies of some keys' state, on which a row can be scored without a trace."""
+"""Some keys' state: as scratch copies on which a row can be scored without a trace, or as all that is kept."""
 
 import numpy as np
 
 from stream_dm.columns import Array
 from stream_dm.models.blocks import Blocks
+from stream_dm.state.arrays import grown
 
 
 def copied_blocks(blocks: Blocks, slots: Array) -> Blocks:
@@ -16,3 +17,12 @@ def copied_blocks(blocks: Blocks, slots: Array) -> Blocks:
     copies = Blocks()
     copies.restore({"memory": memory, "sizes": sizes})
     return copies
+
+
+def keep_blocks(blocks: Blocks, kept: Array, size: int) -> None:
+    """Of `size` slots, renumbers `kept[i]` to i and frees the others. `kept` ascends."""
+    state = blocks.snapshot()
+    sizes = grown(state["sizes"], size)
+    stays = np.zeros(len(sizes), np.bool_)
+    stays[kept] = True
+    blocks.restore({"memory": state["memory"][stays.repeat(sizes)], "sizes": sizes[kept]})

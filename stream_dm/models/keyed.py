@@ -13,6 +13,7 @@ from stream_dm.models.base import ModelInput
 from stream_dm.models.description import literal
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.operators.base import Batch, Operator, Reject
+from stream_dm.operators.splitting import Owned, kept_slots
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.keys import KeyIndex
 
@@ -90,6 +91,14 @@ class KeyedModel(Operator):
             if own := self.describe_key(slot):
                 lines += ["", f"Key {', '.join(map(literal, key))}", *(f"  {line}".rstrip() for line in own)]
         return "\n".join(lines)
+
+    def keep_keys(self, owned: Owned) -> None:
+        size = self.keys.size
+        self.keep_slots(kept_slots(self.keys, owned), size)
+
+    @abstractmethod
+    def keep_slots(self, kept: Array, size: int) -> None:
+        """Of `size` slots, renumbers `kept[i]` to i and frees the others."""
 
     def snapshot(self) -> State:
         return {key: value for name, part in self.parts.items() for key, value in nest(name, part.snapshot()).items()}

@@ -14,7 +14,7 @@ from stream_dm.errors import UsageError
 from stream_dm.jit import Method, kernel
 from stream_dm.models.base import ModelInput
 from stream_dm.models.blocks import Blocks, Store, fetch, reserve, span
-from stream_dm.models.copies import copied_blocks
+from stream_dm.models.copies import copied_blocks, keep_blocks
 from stream_dm.models.description import Names, describe
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.keyed import KeyedModel, nullable
@@ -46,6 +46,9 @@ class RowwiseModel(KeyedModel):
 
     def features(self, rows: pa.RecordBatch) -> Array:
         return self.encoder.encode(rows)
+
+    def keep_slots(self, kept: Array, size: int) -> None:
+        keep_blocks(self._blocks, kept, size)
 
     def describe_key(self, slot: int) -> list[str]:
         names = Names([feature.name for feature in self.encoder.features], self.encoder.numbers)

@@ -12,7 +12,7 @@ from stream_dm.models.classify.categories import column_names, plan_expansion
 from stream_dm.models.classify.labels import NO_LABEL
 from stream_dm.models.classify.learner import MAX_CLASSES, ClassifierParameters
 from stream_dm.models.classify.loop import Events, Setup, Stores, Verdicts, read_summary, run_events
-from stream_dm.models.copies import copied_blocks
+from stream_dm.models.copies import copied_blocks, keep_blocks
 from stream_dm.models.description import Names, describe, literal, table
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.state.base import State, nest, unnest
@@ -68,6 +68,10 @@ class Classifier:
         twin = copy.copy(self)
         twin._blocks = {name: copied_blocks(blocks, slots) for name, blocks in self._blocks.items()}
         return twin
+
+    def keep_slots(self, kept: Array, size: int) -> None:
+        for blocks in self._blocks.values():
+            keep_blocks(blocks, kept, size)
 
     def describe(self, slot: int, labels: Sequence[object]) -> list[str]:
         """`labels` holds the label of each code."""

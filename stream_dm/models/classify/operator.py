@@ -20,6 +20,7 @@ from stream_dm.models.classify.loop import Events, Verdicts
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.keyed import KeyedModel, nullable
 from stream_dm.operators.base import Batch, Reject
+from stream_dm.operators.splitting import copy_kept_rows
 
 _REASONS = 3
 _NAMES = pa.list_(pa.string())
@@ -90,6 +91,17 @@ class ClassifierModel(KeyedModel):
         if self.labels.boolean:
             added.append(nullable(verdicts.probabilities[:, TRUE], pa.float64()))
         return [*added, self._reason_names(verdicts)]
+
+    def keep_slots(self, kept: Array, size: int) -> None:
+        self.classifier.keep_slots(kept, size)
+        # A model with a feed of labels is never split.
+        if isinstance(self._schedule, LabelsAfter):
+            old, self._waiting = self._waiting, WaitingRows(self.encoder.width)
+            self.parts["waiting"] = self._waiting
+            self._schedule.keep_rows(copy_kept_rows(old, self._waiting, "slots", kept, size))
+
+    def forget_counts(self) -> None:
+        self.evaluation.restore(Evaluation(self.labels.boolean).snapshot())
 
     def describe_key(self, slot: int) -> list[str]:
         return self.classifier.describe(slot, self.labels.classes.to_pylist())

@@ -62,6 +62,9 @@ class PatternOperator(Operator):
     def state_bytes(self) -> int:
         return self._keys.state_bytes() + self._schedule.state_bytes() + self._miner.state_bytes()
 
+    def forget_counts(self) -> None:
+        self._miner.skipped_reports = 0
+
     def statistics(self) -> dict[str, float]:
         return {"skipped_reports": self._miner.skipped_reports} if self._miner.skipped_reports else {}
 

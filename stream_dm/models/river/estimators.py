@@ -50,6 +50,9 @@ class Estimators:
         twin._rows_since_measured = -len(slots)
         return twin
 
+    def keep_slots(self, kept: Array) -> None:
+        self._by_slot = [self[slot] for slot in kept.tolist()]
+
     def examples(self, features: Array) -> Iterator[dict[Any, Any]]:
         """Each row without its missing features. A category is a word or, for estimators of numbers, a few bits."""
         plain = self.encoder.width - self.encoder.texts

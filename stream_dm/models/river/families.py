@@ -26,6 +26,7 @@ from stream_dm.models.river.estimators import Estimators
 from stream_dm.models.river.parameters import RiverParameters
 from stream_dm.models.rowwise import RowwiseModel, cells, observe, refuse_label
 from stream_dm.operators.base import Batch, Operator
+from stream_dm.operators.splitting import Owned
 from stream_dm.options import OptionError
 from stream_dm.state.base import State
 
@@ -113,6 +114,9 @@ class _RowByRow(KeyedModel):
     def trial_columns(self, rows: pa.RecordBatch, slots: Array, places: Array) -> list[pa.Array]:
         return list(map(nullable, self.trial_outputs(rows, slots).T, self._types))
 
+    def keep_slots(self, kept: Array, size: int) -> None:
+        self.estimators.keep_slots(kept)
+
     def describe_key(self, slot: int) -> list[str]:
         return self.estimators.describe(slot)
 
@@ -154,6 +158,9 @@ class Regression(_RowByRow):
             model.learn_one(x, target)
             setattr(model, _HAS_LEARNED, True)
         return (predicted,)
+
+    def forget_counts(self) -> None:
+        self._errors.sums[:] = 0
 
     def statistics(self) -> Mapping[str, float]:
         rows, absolute, squared = self._errors.sums.tolist()
@@ -243,6 +250,10 @@ class Anomalies(RowwiseModel):
     def trial_inputs(self, rows: pa.RecordBatch, slots: Array) -> Array:
         # Both have seen the same keys in the same order, so they gave them the same slots.
         return self._strangeness.trial_outputs(rows, slots)
+
+    def keep_keys(self, owned: Owned) -> None:
+        super().keep_keys(owned)
+        self._strangeness.keep_keys(owned)
 
     def describe(self) -> str:
         return self._strangeness.describe()

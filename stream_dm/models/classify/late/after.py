@@ -36,6 +36,12 @@ class LabelsAfter:
         self._log.append(pa.record_batch([batch.places.copy(), labels], _SCHEMA))
         return batch, self._due(batch.places)
 
+    def keep_rows(self, stays: Array) -> None:
+        """Takes a flag for each waiting row, and numbers those that stay from 0."""
+        old, self._log = self._log, RowLog(_SCHEMA)
+        for first, stop in parts(old.start, old.end):
+            self._log.append(old.read(first, stop).filter(stays[first - old.start : stop - old.start]))
+
     def statistics(self) -> dict[str, float]:
         return {"waiting_rows": len(self._log)}
 
