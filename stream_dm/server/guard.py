@@ -45,7 +45,7 @@ FILE_OPTIONS = frozenset(
     (
         *("kafka_ssl_cafile", "kafka_ssl_ca_location", "kafka_ssl_truststore_location"),
         *("kafka_ssl_certfile", "kafka_ssl_certificate_location", "kafka_ssl_keystore_location"),
-        *("kafka_ssl_keyfile", "kafka_ssl_key_location", "oversized"),
+        *("kafka_ssl_keyfile", "kafka_ssl_key_location", "oversized_file"),
         *("schema_registry_ca_file", "schema_registry_cert_file", "schema_registry_key_file"),
         *("ca_file", "cert_file", "key_file"),
     )

@@ -93,7 +93,7 @@ def test_what_the_operator_opened_passes(sql):
         sink("https://web.test/hooks", """"header.Host" = 'other.test'"""),
         sink("https://web.test/hooks", "header = {'Host': 'other.test'}"),
         sink("https://web.test/hooks/***"),
-        sink("kafka://open.test/t", "oversized = 'private/big.jsonl'"),
+        sink("kafka://open.test/t", "oversized.file = 'private/big.jsonl'"),
         source("kafka://open.test/t", """"kafka.ssl.ca.location" = 'private/ca.pem'"""),
         source("kafka://open.test/t", """"kafka.ssl_cafile" = 'data/' || '../private/ca.pem'"""),
         source("kafka://open.test/t", "kafka = {'ssl_cafile': 'private/ca.pem'}"),
@@ -171,7 +171,8 @@ def test_every_option_of_our_connectors_is_classified():
     ]
     classes = [FormatOptions, *(options for c in connectors for options in (c.source_options, c.sink_options))]
     names = {name for options in classes for name in options.model_fields}
-    assert names - PLAIN_OPTIONS - FILE_OPTIONS - URL_OPTIONS == {"kafka"}
+    # These are groups, whose members are listed one by one.
+    assert names - PLAIN_OPTIONS - FILE_OPTIONS - URL_OPTIONS == {"kafka", "oversized"}
 
 
 def test_a_running_engine_leaks_by_no_route(in_tmp):
