@@ -114,7 +114,7 @@ def _records(scan: Scan) -> Iterator[pa.RecordBatch]:
     times = np.arange(_START, _START + _FEW_ROWS)
     rows = made_up_rows(pa.schema([(field.name, field.type) for field in scan.declared]), times, _FEW_VALUES, True)
     format = scan.format.format or scan.stream.source.format or "json"
-    place = {"_partition": np.zeros(len(rows), np.int32), "_offset": np.arange(len(rows))}
+    place: dict[str, Array] = {"_partition": np.zeros(len(rows), np.int32), "_offset": np.arange(len(rows))}
     if format == "avro":
         yield _avro_records(place, rows.schema.names, enveloped=bool(scan.format.envelope))
     if format not in _TEXT_FORMATS:

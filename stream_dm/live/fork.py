@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from stream_dm.connector import Output, Status
 from stream_dm.errors import UsageError
 from stream_dm.live.children import OUT_OF_MEMORY, Child
-from stream_dm.live.compiling import table_source
+from stream_dm.live.compiling import running, table_source
 from stream_dm.live.messages import Ended, Needs, Order, Reading, Reads, Rows
 from stream_dm.live.viewer import Viewer
 from stream_dm.runtime.control import Control
@@ -90,22 +91,25 @@ class Fork(Viewer):
 
     def _fork(self) -> tuple[Program, Checkpoint]:
         """Has the child compile the query, and copies the state that it asks for."""
-        while True:
-            with self._control.between_steps() as engine:
-                program, nodes = self._control.program, engine.facts()["nodes"]
+        copies: list[Checkpoint] = []
+        while not copies:
+            engine, program = running(self._control)
             streams = {s.name: Reading(tuple(s.decoder.schema.names), s.options) for s in engine.plan.streams}
-            needs = self._ask(Order(program, self._query, streams, nodes))
+            needs = self._ask(Order(program, self._query, streams, engine.facts()["nodes"]))
             if self._needs and needs.schema != self.schema:
                 raise UsageError("An edit has changed the columns of this query. Run it again.")
             self.schema = needs.schema
-            with self._control.between_steps() as current:
-                if current is engine:
-                    started = time.monotonic()
-                    saved = _snapshot(engine, needs)
-                    self._next_copy = started + max(_LEAST_REST_SECONDS, (time.monotonic() - started) / _SHARE_OF_TIME)
-                    with self._feed:
-                        self._needs, self._following = needs, engine
-                    return program, saved
+            self._control.call(partial(self._begin_following, engine, needs, copies))
+        return program, copies.pop()
+
+    def _begin_following(self, engine: Engine, needs: Needs, copies: list[Checkpoint]) -> None:
+        """On the step loop. It adds no copy if an edit has come between."""
+        if engine is self._control.engine:
+            started = time.thread_time()
+            copies.append(_snapshot(engine, needs))
+            rest = max(_LEAST_REST_SECONDS, (time.thread_time() - started) / _SHARE_OF_TIME)
+            with self._feed:
+                self._needs, self._following, self._next_copy = needs, engine, time.monotonic() + rest
 
     def _ask(self, order: Order) -> Needs:
         with suppress(EOFError):

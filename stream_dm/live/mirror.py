@@ -15,9 +15,10 @@ from stream_dm.live.messages import Ended, Needs, Order, Reads, Rows
 from stream_dm.live.viewer import INPUT_ENDED, MAX_BUFFERED_BYTES, output_schema
 from stream_dm.live.widening import WidenedDecoder
 from stream_dm.plan.heirs import inherited
-from stream_dm.plan.physical import Node, Plan, Stream
+from stream_dm.plan.physical import Plan, Stream
 from stream_dm.runtime.clock import Ending
 from stream_dm.runtime.engine import Engine, Step, holds_table
+from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.restoring import Kept, restore
 from stream_dm.sql.secrets import masked
 from stream_dm.state.checkpoint import Checkpoint
@@ -37,12 +38,13 @@ class Mirror:
                     f"No installed statement reads stream {stream.name}, so the engine has not opened it. "
                     "Create a sink, alert, metric or model on it first."
                 )
-        declared, streams = scans(roots), {}
-        for stream in plan.streams:
-            if theirs := order.streams.get(stream.name):
-                decoder = WidenedDecoder(declared[stream.name], stream.decoder.schema.names, theirs.columns)
-                streams[stream] = replace(stream, decoder=decoder, options=theirs.options)
-        self._engine = Engine(_with_streams(plan, streams))
+        self._engine, declared = Engine(plan), scans(roots)
+        streams = [stream for stream in plan.streams if stream.name in order.streams]
+        for stream in streams:
+            theirs, inlet = order.streams[stream.name], self._engine.inlets[stream.name]
+            decoder = WidenedDecoder(declared[stream.name], stream.decoder.schema.names, theirs.columns)
+            like_theirs = Inlet(replace(stream, decoder=decoder, options=theirs.options), inlet.counters)
+            inlet.intake, inlet.watermarks = like_theirs.intake, like_theirs.watermarks
         nodes = self._engine.plan.nodes
         # A LIMIT counts this query's rows, even if an installed query is just the same.
         self._heirs = inherited((node for node in nodes if node.kind != "sort"), order.nodes)
@@ -80,16 +82,6 @@ def _needed(plan: Plan) -> Plan:
     clocks = {source.clock for source in needed if isinstance(source, Stream)} - {None}
     streams = tuple(stream for stream in plan.streams if stream in needed or stream.clock in clocks)
     return Plan(streams, tuple(node for node in plan.nodes if node in needed), (end,))
-
-
-def _with_streams(plan: Plan, streams: dict[Stream, Stream]) -> Plan:
-    new: dict[Node | Stream, Node | Stream] = {stream: streams.get(stream, stream) for stream in plan.streams}
-    nodes = []
-    for node in plan.nodes:
-        nodes.append(replace(node, inputs=tuple(new[source] for source in node.inputs)))
-        new[node] = nodes[-1]
-    ends = tuple(replace(end, input=new[end.input]) for end in plan.destinations)
-    return Plan(tuple(streams.get(stream, stream) for stream in plan.streams), tuple(nodes), ends)
 
 
 def _bounded(rows: pa.RecordBatch) -> Rows:

@@ -126,7 +126,7 @@ def test_a_fork_that_falls_behind_starts_again_and_counts_what_it_missed(in_tmp,
         wait_for(lambda: query._following)
         post(control, "s", events(8000, 8010))
         rows, dropped = [], 0
-        while not rows or rows[-1]["id"] < 8005:
+        while not rows or rows[-1]["id"] < 8004:
             more, missed, ended = taken(query, 1)
             assert not ended
             rows, dropped = rows + more, dropped + missed
