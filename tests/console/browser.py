@@ -63,5 +63,5 @@ def visit(browser, engine, failures=(), **options):
         page.goto(engine.url)
         yield page
         assert "out of date" not in page.locator("#problems").inner_text()
-    assert [url for url in asked if not url.startswith(engine.url)] == []
-    assert [error for error in errors if not any(failure in error for failure in failures)] == []
+    assert all(url.startswith(engine.url) for url in asked), set(asked)
+    assert all(any(failure in error for failure in failures) for error in errors), (errors, engine.log())
