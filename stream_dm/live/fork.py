@@ -55,7 +55,8 @@ class Fork(Viewer):
         """Once it returns, no step is missed. The viewer must already be told of steps."""
         threading.Thread(target=self._listen, name="viewer rows", daemon=True).start()
         try:
-            start = self._fork()
+            with self.awaited():
+                start = self._fork()
         except BaseException as error:
             self.end(str(error))
             self._child.end()

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -45,11 +46,8 @@ class Viewer:
 
     def take(self, timeout: float) -> Seen:
         """The oldest rows not yet taken, after waiting at most `timeout` seconds for any."""
-        with self._changed:
-            self._readers += 1
+        with self.awaited(), self._changed:
             self._changed.wait_for(lambda: self._batches or self.ended, timeout)
-            self._readers -= 1
-            self._last_read = time.monotonic()
             parts, room = [], MAX_TAKEN_ROWS
             while self._batches and room:
                 rows, size = self._batches.popleft()
@@ -62,6 +60,18 @@ class Viewer:
             dropped, self._dropped = self._dropped, 0
             ended = None if self._batches else self.ended
         return Seen(concat_rows(parts) if parts else empty_rows(self.schema), dropped, ended)
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        """While a reader waits, however long, the viewer is not abandoned."""
+        with self._changed:
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._last_read = time.monotonic()
+                self._readers -= 1
 
     def close(self) -> None:
         self.end("The viewer was closed.")
