@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body, FastAPI, HTTPException, Query, Request, Response
+from pydantic_core import to_json
 
 from stream_dm.connector import Unavailable
 from stream_dm.errors import did_you_mean
 from stream_dm.live.scoring import score
 from stream_dm.server import bodies
-from stream_dm.server.rows import json_rows
+from stream_dm.server.rows import without_secrets
 from stream_dm.server.service import Service
 from stream_dm.server.watching import NDJSON, LiveRows
 from stream_dm_connectors.ingest import IngestSource
@@ -65,8 +66,9 @@ def add_api(app: FastAPI, service: Service) -> None:
         """What a model would say of a row, or of each in a list. It learns nothing from them."""
         require(name, "model")
         given = rows if isinstance(rows, list) else [rows]
-        scores = await scoring.run(lambda: json_rows(score(control, name, given), secrets()))
-        return Response(b'{"rows":%b}' % scores, media_type="application/json")
+        # The sinks' encoder would let go of the GIL at each of its many calls, and wait for a busy step loop each time.
+        scores = await scoring.run(lambda: without_secrets(score(control, name, given), secrets()).to_pylist())
+        return Response(to_json({"rows": scores}, inf_nan_mode="strings"), media_type="application/json")
 
     @router.post("/sql")
     async def sql(body: bodies.Statements) -> bodies.Results:

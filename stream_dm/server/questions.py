@@ -107,7 +107,7 @@ def _describe(question: Question, engine: Engine) -> bodies.Result:
     end = _end(engine.plan, question.name)
     if isinstance(end, Node) and end.kind == "model" and end.statement == question.name:
         with engine.holding(end):
-            return _text(inspection(question, engine.plan, end)({}), engine)
+            return _text(inspection(question, engine.plan, end)(engine.monitor.nodes), engine)
     columns: Mapping[str, Column] = question.columns or {}
     rows = [[name, type_name(column.type)] for name, column in columns.items()]
     return bodies.Table(columns=_columns({"column": "TEXT", "type": "TEXT"}), rows=rows)

@@ -13,10 +13,15 @@ def json_rows(rows: pa.RecordBatch, secrets: Collection[str]) -> bytes:
     """An array of objects, spelled as a sink would, with secrets masked in their text."""
     if not rows.num_rows:
         return b"[]"
-    if hidden := sorted((secret for secret in secrets if masked(secret, [secret]) != secret), key=len, reverse=True):
-        rows = pa.RecordBatch.from_arrays([_masked(column, hidden) for column in rows.columns], rows.schema.names)
-    objects = encode(rows, "json")
+    objects = encode(without_secrets(rows, secrets), "json")
     return b"[%b]" % pc.binary_join(pa.ListArray.from_arrays([0, len(objects)], objects), b",")[0].as_py()
+
+
+def without_secrets(rows: pa.RecordBatch, secrets: Collection[str]) -> pa.RecordBatch:
+    hidden = sorted((secret for secret in secrets if masked(secret, [secret]) != secret), key=len, reverse=True)
+    if not hidden:
+        return rows
+    return pa.RecordBatch.from_arrays([_masked(column, hidden) for column in rows.columns], rows.schema.names)
 
 
 def _masked(column: pa.Array, secrets: list[str]) -> pa.Array:
