@@ -9,6 +9,7 @@ from stream_dm.columns import TIMESTAMP
 from stream_dm.errors import StreamDmError
 from stream_dm.operators.base import Batch, Times
 from stream_dm.plan.compile import compile_plan
+from stream_dm.runtime.monitor import Monitor
 from stream_dm.spread.parcels import packed
 from stream_dm.spread.ranges import WHOLE, Range, dealt, key_hashes
 from stream_dm.spread.shards import Sharded, combined, is_sharded, sharded
@@ -116,7 +117,7 @@ def test_describe_shows_the_shards_that_ran():
     edges = {stream: batch.with_rows(batch.rows.select(stream.schema.names)) for stream in plan.streams}
     for node in plan.nodes:
         edges[node] = Outcome().run_node(node, [edges[source] for source in node.inputs])
-    assert "Keys: 0" not in plan.inspections[0](dict.fromkeys(plan.nodes))
+    assert "Key '" in plan.inspections[0](Monitor(plan).nodes)
 
 
 def test_figures_combine():
