@@ -125,6 +125,8 @@ class Resume:
     with the same rows, and the sink skips what it has delivered."""
     append: bool = False
     """The sink is new because it was reset, so what the earlier one wrote must stay."""
+    follows: bool = False
+    """Whether the run goes on until it is stopped."""
 
 
 class Unavailable(Exception):

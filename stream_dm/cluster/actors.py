@@ -87,9 +87,10 @@ class RayCrew(Crew):
         self._relaying = threading.Lock()
 
     def hire(self, hosts: Sequence[Callable[[], object]]) -> list[Hand]:
-        self.dismiss(keep=0 if self._lost else len(hosts))
+        if self._lost:
+            self.dismiss()
         self.actors += [self._class.remote() for _ in range(len(hosts) - len(self.actors))]
-        building = [actor.become.remote(build) for actor, build in zip(self.actors, hosts, strict=True)]
+        building = [actor.become.remote(build) for actor, build in zip(self.actors, hosts, strict=False)]
         warn_at = time.monotonic() + _PATIENCE_SECONDS
         while ray.wait(building, num_returns=len(building), timeout=0.2)[1]:
             if self._stop.is_set():
@@ -98,7 +99,7 @@ class RayCrew(Crew):
                 log.warning("Waiting for Ray to start %s actors. It has %s free CPUs.", len(hosts), _free_cpus())
                 warn_at += 10 * _PATIENCE_SECONDS
         self.results(building)
-        return [_ActorHand(actor) for actor in self.actors]
+        return [_ActorHand(actor) for actor in self.actors[: len(hosts)]]
 
     def results(self, tickets: Sequence[Ticket]) -> list[Any]:
         if self._lost:
@@ -123,10 +124,10 @@ class RayCrew(Crew):
             for level, message in dict.fromkeys(line for lines in ray.get(done) for line in lines):
                 log.log(level, "%s", message)
 
-    def dismiss(self, keep: int = 0) -> None:
-        for actor in self.actors[keep:]:
+    def dismiss(self) -> None:
+        for actor in self.actors:
             ray.kill(actor)
-        self.actors, self._lost, self._logs = self.actors[:keep], None, []
+        self.actors, self._lost, self._logs = [], None, []
 
     def _cause(self, error: BaseException) -> BaseException:
         cause = error

@@ -45,10 +45,12 @@ def connected(address: str) -> Iterator[None]:
         raise StreamDmError(f"Cannot join Ray at {address}: {str(error).strip().splitlines()[0]}") from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    # Ray prints its complaints on standard output, which is for results. Those that matter come as errors too.
+    with mock.patch("ray._private.worker.print_worker_logs"):
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from stream_dm.errors import UsageError
 from stream_dm.live.children import OUT_OF_MEMORY, Child
 from stream_dm.live.compiling import running, table_source
 from stream_dm.live.messages import Ended, Needs, Order, Reading, Reads, Rows
-from stream_dm.live.viewer import Viewer
+from stream_dm.live.viewer import LIMIT_REACHED, Viewer
 from stream_dm.runtime.control import Control
 from stream_dm.runtime.engine import Engine, Step
 from stream_dm.runtime.program import Program
@@ -179,7 +179,7 @@ class Fork(Viewer):
 
     def _end_at_limit(self) -> None:
         if self._left == 0:
-            self.end("The LIMIT was reached.")
+            self.end(LIMIT_REACHED)
 
 
 def _snapshot(engine: Engine, needs: Needs) -> Checkpoint:

@@ -29,6 +29,7 @@ from stream_dm.plan.physical import Node
 from stream_dm.runtime.control import Control
 from stream_dm.runtime.engine import Engine
 from stream_dm.runtime.program import Program
+from stream_dm.spread.shards import Sharded
 
 MAX_ROWS = 1000
 # The model is held, and its state copied, for this many rows at a time.
@@ -56,14 +57,14 @@ def score(control: Control, model: str, rows: Sequence[Mapping[str, Any]]) -> pa
     if not rows:
         return empty_rows(operator.added)
     inputs, times = _forms[operator].read(rows)
-    streams = upstream(node)
+    streams, scorer = upstream(node), node.operator if isinstance(node.operator, Sharded) else operator
     clock = next(clock for clock in engine.clocks if any(inlet.stream in streams for inlet in clock.inlets))
     scores = []
     for start in range(0, len(rows), _ROWS_PER_HOLD):
         part = slice(start, start + _ROWS_PER_HOLD)
         with engine.holding(node):
             # As in the stream, a late row is placed at the clock.
-            scores.append(operator.score(inputs[part], np.maximum(times[part], clock.time)))
+            scores.append(scorer.score(inputs[part], np.maximum(times[part], clock.time)))
     return concat_rows(scores)
 
 
@@ -72,12 +73,14 @@ def _find(engine: Engine, name: str) -> tuple[Node, KeyedModel]:
     node = models.get(name.lower())
     if node is None:
         raise UsageError(f"There is no model {name}.{did_you_mean(name, (n.statement for n in models.values()))}")
-    if not isinstance(node.operator, KeyedModel):
+    # In a run that opened a cluster's state, any shard tells what the model takes and gives.
+    operator = node.operator.shards[0].operator if isinstance(node.operator, Sharded) else node.operator
+    if not isinstance(operator, KeyedModel):
         raise UsageError(
             f"{node.statement} mines patterns from many rows, so it has no score for one. "
             f"To see them: SELECT * FROM {node.statement}."
         )
-    return node, node.operator
+    return node, operator
 
 
 class _Form:

@@ -18,6 +18,7 @@ from stream_dm.runtime.engine import Engine, Step
 MAX_BUFFERED_BYTES = 16 << 20
 MAX_TAKEN_ROWS = 10_000
 ABANDONED_AFTER_SECONDS = 60.0
+LIMIT_REACHED = "The LIMIT was reached."
 INPUT_ENDED = "The input has ended."
 
 # What a batch costs besides its buffers.

@@ -65,10 +65,10 @@ def compile_both(
     """The logical plan and the physical one. Nothing is opened or connected to."""
     with _reading(text, file_name) as (text, environment):
         script = Script(overrides, environment, until_end, all_outputs, None)
-        roots, plan, results = _lowered(script.bind(parse_statements(text), may_be_idle), optimize)
+        roots, plan, results = lowered(script.bind(parse_statements(text), may_be_idle), optimize)
         inspections = []
         for question in script.questions:
-            about, ends = _lowered(question.query, optimize)[1:] if question.query else (plan, results)
+            about, ends = lowered(question.query, optimize)[1:] if question.query else (plan, results)
             inspections.append(inspection(question, about, ends.get(question.name)))
         return roots, replace(plan, secrets=frozenset(environment.secrets), inspections=tuple(inspections))
 
@@ -87,7 +87,7 @@ def compile_hosted(text: str, file_name: str, overrides: Overrides, host: Host) 
     with _reading(text, file_name) as (text, environment):
         script = Script(overrides, environment, until_end=True, all_outputs=False, host=host)
         statements = parse_statements(text, needs_urls=False)
-        _, plan, ends = _lowered(script.bind(statements, may_be_idle=False), optimize=True)
+        _, plan, ends = lowered(script.bind(statements, may_be_idle=False), optimize=True)
         inputs = [statement for statement in statements if isinstance(statement, CreateStream)]
         names = [statement.name.name for statement in statements if isinstance(statement, CreateModel)]
         return Hosted(plan, inputs, script.columns, {name: _model_behind(ends[name]) for name in names})
@@ -111,7 +111,7 @@ def _reading(text: str, file_name: str) -> Iterator[tuple[str, Environment]]:
         raise InvalidSql(masked.shown(text, file_name)) from None
 
 
-def _lowered(roots: Roots, optimize: bool) -> tuple[Roots, Plan, Mapping[str, Node | Stream]]:
+def lowered(roots: Roots, optimize: bool) -> tuple[Roots, Plan, Mapping[str, Node | Stream]]:
     roots = prompt_joins(roots)
     for rule in RULES if optimize else ():
         roots = rule(roots)

@@ -40,6 +40,7 @@ class Editor:
     readers: Readers
     state_id: str
     until_end: bool
+    follows: bool
 
     def __call__(self, sql: str, reset: frozenset[str]) -> list[str]:
         from stream_dm.live.rehearsal import rehearse
@@ -57,7 +58,7 @@ class Editor:
         new = Engine(with_sources(plan, sources))
         outlets = self._outlets(program, new, reset)
         refuse_overwrites(outlets, new.plan, program.file_name)
-        rehearse(program)
+        rehearse(program, _new_work(old.plan, new.plan) | {command.key for command in split_commands(sql)})
         with ExitStack() as undo:
             undo.callback(self.readers.abandon_trials)
             for inlet in new.inlets.values():
@@ -106,7 +107,7 @@ class Editor:
             end.name.lower() not in reset and before.get(end.name) == _sink_form(program, end)
             for end in new.plan.destinations
         ]
-        fresh = zip(outlets_of(new), stays, strict=True)
+        fresh = zip(outlets_of(new, self.follows), stays, strict=True)
         return [*(running[outlet.name] if same else outlet for outlet, same in fresh), running[DEAD_LETTERS]]
 
     def _open_early(self, outlets: list[Outlet], undo: ExitStack) -> dict[str, Any]:
@@ -172,6 +173,18 @@ class Editor:
         for outlet in closed:
             outlet.sink = sinks[outlet.name]
         self._open(closed, saved)
+
+
+def _new_work(old: Plan, new: Plan) -> set[str]:
+    """The statements that do something, or handle columns, which the running plan does not."""
+
+    def work(plan: Plan) -> set[tuple[str, object]]:
+        nodes = {
+            (node.statement, (node.identity, node.parts, node.detail, node.operator.schema)) for node in plan.nodes
+        }
+        return {*nodes, *((stream.name, (stream.schema, stream.clock is None)) for stream in plan.streams)}
+
+    return {statement for statement, _ in work(new) - work(old)}
 
 
 def _predecessors(coming: list[Outlet], leaving: list[Outlet]) -> list[Outlet]:

@@ -37,6 +37,7 @@ class Outlet:
     url: str
     sink: Sink
     counters: SinkCounters
+    follows: bool = False
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     expendable: bool = False
     """Whether a failure only makes it drop its output. That is so in a recovery after which it is reset."""
@@ -56,7 +57,7 @@ class Outlet:
         going_on = saved is not None and "position" in saved
         self.identity = saved["identity"] if saved and going_on else self.identity
         append = saved is not None and not going_on
-        resume = Resume(self.identity, durable, (saved or {}).get("position"), last_step, append)
+        resume = Resume(self.identity, durable, (saved or {}).get("position"), last_step, append, self.follows)
         self._patiently(lambda: self.sink.open(resume), stop)
         self.counters.sink = self.sink
 
@@ -102,9 +103,9 @@ class Outlet:
         return result
 
 
-def outlets_of(engine: Engine) -> list[Outlet]:
+def outlets_of(engine: Engine, follows: bool = False) -> list[Outlet]:
     return [
-        Outlet(destination.name, destination.url, destination.sink, engine.monitor.sinks[destination.name])
+        Outlet(destination.name, destination.url, destination.sink, engine.monitor.sinks[destination.name], follows)
         for destination in engine.plan.destinations
     ]
 

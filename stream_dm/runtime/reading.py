@@ -27,6 +27,7 @@ _SHORT_READ = 8192
 # How long a read waits for a row, which is also how often timers run.
 _BUSY_TICK, _QUIET_TICK = 0.05, 0.25
 _QUIET_AFTER = 3.0
+_GATHERING = 0.005
 
 
 def wall_clock() -> int:
@@ -106,6 +107,7 @@ class Readers(Input):
         }
         with self._changed:
             self._changed.wait_for(lambda: self._woken or any(reader.ready for reader in wanted.values()), seconds)
+            self._changed.wait_for(lambda: _worth_a_step(wanted.values()), min(seconds, _GATHERING))
             reads = {name: reader.ready.popleft() for name, reader in wanted.items() if reader.ready}
             self._woken = False
             self._changed.notify_all()
@@ -203,6 +205,11 @@ class Readers(Input):
                 reader.source.close()
 
 
+def _worth_a_step(readers: Collection["_Reader"]) -> bool:
+    """False while nothing has come but some of the ticks of streams that have long been silent."""
+    return all(reader.ready for reader in readers) or any(reader.ready and not reader.quiet for reader in readers)
+
+
 class _Reader(threading.Thread):
     def __init__(self, inlet: Inlet, step_rows: int, changed: threading.Condition, pool: ThreadPoolExecutor) -> None:
         super().__init__(name=f"read {inlet.stream.name}", daemon=True)
@@ -218,6 +225,10 @@ class _Reader(threading.Thread):
         self._unfinished: list[int] | None = None
         self._last_rows = time.monotonic()
         self.serve(inlet)
+
+    @property
+    def quiet(self) -> bool:
+        return time.monotonic() - self._last_rows > _QUIET_AFTER
 
     def serve(self, inlet: Inlet) -> None:
         self._stream_name, self._intake = inlet.stream.name, inlet.intake
@@ -262,9 +273,10 @@ class _Reader(threading.Thread):
             paused = range(2**31)
         elif self.crowded and len(self._unfinished or ()) - len(paused) > _MANY_PARTITIONS:
             rows = min(rows, _SHORT_READ)
-        quiet = time.monotonic() - self._last_rows > _QUIET_AFTER
+        tick = _QUIET_TICK if self.quiet else _BUSY_TICK
         with naming(self._stream_name):
-            fetch = self.source.read(rows, _QUIET_TICK if quiet else _BUSY_TICK, paused)
+            # Silent streams all come back on the same tick, and share a step.
+            fetch = self.source.read(rows, tick - (time.monotonic() + _GATHERING) % tick + _GATHERING, paused)
         if fetch.records:
             self._last_rows = time.monotonic()
         if fetch.statuses:

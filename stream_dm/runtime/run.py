@@ -134,7 +134,10 @@ class Run:
         return HOME / "runs" / f"{Path(name).stem}-{self._started}"
 
     def _outlets(self) -> list[Outlet]:
-        outlets = [*outlets_of(self.engine), dead_letter_outlet(self.dead_letters, self._options.dead_letter_options)]
+        outlets = [
+            *outlets_of(self.engine, self.follows),
+            dead_letter_outlet(self.dead_letters, self._options.dead_letter_options),
+        ]
         refuse_overwrites(outlets, self.engine.plan, self._file.file_name)
         return outlets
 
@@ -246,7 +249,9 @@ class Run:
 
         if not isinstance(readers, Readers) or self._is_backtest or self._file.all_outputs:
             return refuse
-        return Editor(self.control, self._file, self._compile, stepper, readers, state_id, self._options.until_end)
+        return Editor(
+            self.control, self._file, self._compile, stepper, readers, state_id, self._options.until_end, self.follows
+        )
 
 
 def _holds_shards(location: str | None) -> bool:

@@ -73,7 +73,7 @@ def _place(
 class Watermarks:
     def __init__(self, delay: int, idle: int) -> None:
         self._delay = delay
-        self._idle = idle
+        self.idle = idle
         self.table = np.empty((0, len(_NEW_PARTITION)), np.int64)
         self._newest = np.full(2, BEGINNING, np.int64)
         self.wall = BEGINNING
@@ -167,6 +167,6 @@ class Watermarks:
     def of_holders(self) -> Array:
         """Each partition's watermark; END for one that does not hold the clock."""
         status = self.table[:, STATUS]
-        idle = (status == Status.CAUGHT_UP) & (self.table[:, HEARD] <= self.wall - self._idle)
+        idle = (status == Status.CAUGHT_UP) & (self.table[:, HEARD] <= self.wall - self.idle)
         released = idle | (status == Status.ENDED) | (status == _UNKNOWN)
         return np.where(released, END, self.table[:, MARK] - self._delay)

@@ -6,11 +6,12 @@ from sqlglot import exp
 
 from stream_dm.errors import UsageError, did_you_mean
 from stream_dm.plan.bind.script import Script
-from stream_dm.plan.compile import _lowered
+from stream_dm.plan.compile import lowered
 from stream_dm.plan.expressions import Column, type_name
 from stream_dm.plan.inspections import Question, inspection
 from stream_dm.plan.physical import Node, Plan, Stream
 from stream_dm.runtime.engine import Engine
+from stream_dm.runtime.monitor import NodeCounters
 from stream_dm.runtime.program import Program
 from stream_dm.server import bodies
 from stream_dm.sql.commands import KINDS, TYPED, Command
@@ -32,7 +33,7 @@ def prepare(command: Command, program: Program, sql: str) -> Answer:
     if question.columns is not None:
         return lambda engine: _describe(question, engine)
     if question.query:
-        _, plan, ends = _lowered(question.query, program.optimize)
+        _, plan, ends = lowered(question.query, program.optimize)
         return lambda engine: _text(inspection(question, plan, ends[question.name])({}), engine)
     if not isinstance(command.statement.subject, exp.Identifier | None):
         raise UsageError("EXPLAIN ANALYZE measures what runs. Install the query, and ask about it by name.")
@@ -106,8 +107,9 @@ def _listed(command: Command, program: Program, engine: Engine) -> list[object]:
 def _describe(question: Question, engine: Engine) -> bodies.Result:
     end = _end(engine.plan, question.name)
     if isinstance(end, Node) and end.kind == "model" and end.statement == question.name:
-        with engine.holding(end):
-            return _text(inspection(question, engine.plan, end)(engine.monitor.nodes), engine)
+        told = NodeCounters(description=engine.describe(end))
+        if told.description:
+            return _text(inspection(question, engine.plan, end)({end: told}), engine)
     columns: Mapping[str, Column] = question.columns or {}
     rows = [[name, type_name(column.type)] for name, column in columns.items()]
     return bodies.Table(columns=_columns({"column": "TEXT", "type": "TEXT"}), rows=rows)

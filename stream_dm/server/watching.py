@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from stream_dm.live.viewer import INPUT_ENDED, Viewer
+from stream_dm.live.viewer import INPUT_ENDED, LIMIT_REACHED, Viewer
 from stream_dm.server.bodies import columns_of
 from stream_dm.server.rows import json_rows
 from stream_dm.sql.secrets import masked
@@ -17,7 +17,6 @@ NDJSON = "application/x-ndjson"
 
 _HEARTBEAT_SECONDS = 1.0
 # A query's own LIMIT ends its viewer with the same words.
-_LIMIT_REACHED = "The LIMIT was reached."
 
 
 class LiveRows(Response):
@@ -52,10 +51,10 @@ class LiveRows(Response):
             rows = rows[: min(self._left, len(rows))]
             self._left -= len(rows)
         if self._left == 0:
-            ended = _LIMIT_REACHED
+            ended = LIMIT_REACHED
         lines = b'{"rows":%b,"dropped":%d}\n' % (json_rows(rows, self._secrets()), dropped)
         if ended:
-            complete = ended in (_LIMIT_REACHED, INPUT_ENDED)
+            complete = ended in (LIMIT_REACHED, INPUT_ENDED)
             lines += _line({"ended": masked(ended, self._secrets()), "complete": complete})
         return lines, not ended
 

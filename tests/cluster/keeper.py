@@ -2,11 +2,10 @@
 
 import sys
 
-import ray
 from ray._private import state
 from ray.cluster_utils import Cluster
 
-from stream_dm.cluster.connection import NO_ACCELERATORS, without_dashboard
+from stream_dm.cluster.connection import NO_ACCELERATORS, connected, without_dashboard
 
 NODE = {"object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1", **NO_ACCELERATORS}
 # A dead node is noticed in two seconds, not in half a minute.
@@ -33,9 +32,8 @@ if __name__ == "__main__":
         for _ in range(3):
             cluster.add_node(num_cpus=2, **NODE)
     try:
-        ray.init(cluster.address, logging_level="ERROR", log_to_driver=False)
-        for line in sys.stdin:
-            print("answer", follow(line.strip(), cluster), flush=True)
+        with connected(cluster.address):
+            for line in sys.stdin:
+                print("answer", follow(line.strip(), cluster), flush=True)
     finally:
-        ray.shutdown()
         cluster.shutdown()

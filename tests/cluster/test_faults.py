@@ -49,7 +49,10 @@ def driver(pipeline, cluster, workers):
     port = free_port()
     options = ["--ray", cluster.address, "--workers", str(workers), "--listen", f"127.0.0.1:{port}"]
     options += ["--checkpoint-every", "1s"]
-    with open("log", "w") as log, subprocess.Popen([*COMMAND, *pipeline.arguments, *options], stderr=log) as process:
+    with (
+        open("log", "w") as log,
+        subprocess.Popen([*COMMAND, *pipeline.arguments, *options], stdout=log, stderr=log) as process,
+    ):
         try:
             yield process, f"http://127.0.0.1:{port}"
         finally:
@@ -99,6 +102,7 @@ def test_output_equals_an_unbroken_runs(broker, cluster):
             cluster.tell("kill a node")
             wait_for_losses(2)
             wait_for_output(process)
+            assert "raylet)" not in Path("log").read_text()
         with driver(faulty, cluster, 2) as (process, _):
             wait_for_output(process)
     finally:

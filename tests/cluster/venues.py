@@ -24,8 +24,4 @@ def ray_crew():
     with connected(LOCAL):
         from stream_dm.cluster.actors import RayCrew
 
-        class Lasting(RayCrew):
-            def dismiss(self, keep=0):
-                """Idle actors stay for the next run."""
-
-        yield Lasting(0, threading.Event())
+        yield RayCrew(0, threading.Event())

@@ -20,9 +20,8 @@ SCHEMA = pa.schema({"id": pa.int64()})
 
 def opened(saved=None, last_step=0, identity="identity", follows=False, **options):
     sink = CONNECTOR.sink("out/part.parquet", CONNECTOR.sink_options.parse(options), SCHEMA)
-    sink.follows = follows
     try:
-        sink.open(Resume(identity, True, saved, last_step))
+        sink.open(Resume(identity, True, saved, last_step, follows=follows))
     except StreamDmError:
         sink.close()
         raise

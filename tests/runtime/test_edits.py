@@ -15,7 +15,8 @@ from tests.running import Crash, at, read_lines, wait_for, write_lines
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
-STREAM = "CREATE STREAM s (id BIGINT, k TEXT, x DOUBLE, ts TIMESTAMP, WATERMARK FOR ts AS ts) FROM 'ingest:' WITH (idle = '0s');"
+STREAM = """CREATE STREAM s (id BIGINT, k TEXT, x DOUBLE, ts TIMESTAMP, WATERMARK FOR ts AS ts)
+FROM 'ingest:' WITH (idle = '0s');"""
 TOTALS = "CREATE VIEW totals AS SELECT *, count(*) OVER (PARTITION BY k) AS n FROM s;"
 SQL = f"{STREAM} {TOTALS} CREATE SINK counted INTO 'counted.jsonl' AS SELECT id, n FROM totals;"
 

@@ -22,9 +22,6 @@ from stream_dm_connectors.files.spool import Spool
 class ParquetSink(Sink):
     """A sink that has rolled goes on rolling, and one with a single file keeps it until an option says otherwise."""
 
-    follows = False
-    """Whether the run goes on until it is stopped, so that a new sink rolls unasked."""
-
     def __init__(self, url: str, options: FileSinkOptions, schema: pa.Schema) -> None:
         if options.append:
             raise UsageError("A Parquet file cannot be appended to. Set roll_age, or write .jsonl or .csv instead.")
@@ -39,7 +36,7 @@ class ParquetSink(Sink):
     def open(self, resume: Resume) -> None:
         rolled = resume.saved is not None and "file" in resume.saved
         self._files = _OneFile(self._target, self._options, self._schema)
-        if rolled or self._options.rolls or (self.follows and resume.saved is None):
+        if rolled or self._options.rolls or (resume.follows and resume.saved is None):
             if resume.saved and not rolled:
                 with closing(self._files):
                     self._files.open(resume)

@@ -49,6 +49,12 @@ def bind_stream(
     time_options, format_options, options = given.parse([TimeOptions, FormatOptions, place.connector.source_options])
     with given.blame(place.at):
         source = place.connector.source(place.url, options)
+    if key and source.senders_wait:
+        raise SqlError(
+            f"A table is loaded again after an edit, and {scheme_of(place.url)} cannot give its rows twice. "
+            "Use CREATE STREAM and ASOF JOIN, or a compacted topic.",
+            place.at,
+        )
     with blame(statement.name):
         decoder = Decoder(name, declared, declared.names, format_options, source.format, key)
     identity = _identity(place.url)
