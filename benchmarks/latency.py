@@ -5,7 +5,8 @@ hundred. There are 100,000 cards and 4 partitions. Events are in order, there is
 local disk. The alerts must equal DuckDB's answer.
 
 The load is encoded beforehand and sent every 5 ms, whatever the engine does. An alert's latency runs from the time at
-which its event was due to be sent until a read-committed consumer has it. The first seconds are left out as warm-up.
+which its event was due to be sent until a read-committed consumer has it. An engine first works off a backlog of
+10 s of load, and the first seconds on schedule are left out too.
 Generator, broker, engine and consumer share the cores.
 
 stream-dm has its defaults. Flink has parallelism 1, object reuse, heap state, a watermark after every event, a buffer
@@ -51,8 +52,8 @@ from tests.broker import PATIENCE, Broker, NoBroker, running_broker
 TICK_MS = 5
 CARDS = 100_000
 LARGE = 250
-OPENING_TICKS = 200
-"""They wait in the topic when an engine starts, and its first alert shows that it is up."""
+OPENING_TICKS = 2000
+"""They wait in the topic when an engine starts, so that it is warm before it has to keep up."""
 GOALS_MS = {"at-least-once": 50, "exactly-once": 200}
 FLINK_CHECKPOINTS = {"at-least-once": ("10 s",), "exactly-once": ("100 ms", "500 ms")}
 LONGEST_WAIT_SECONDS = 180
@@ -119,7 +120,9 @@ def receive(consumer: Consumer, service: Service, count: int) -> Iterator[tuple[
 def measure(broker: Broker, who: str, launch: Launch, load: Load) -> tuple[np.ndarray, Cost]:
     """The milliseconds of each alert after the warm-up, and the engine's cost while the load ran."""
     print(who, file=sys.stderr)
-    expected = int(np.count_nonzero(load.events["amount"].to_numpy() > LARGE))
+    large = load.events["amount"].to_numpy() > LARGE
+    # The backlog's last rows wait for the watermark.
+    opening, expected = int(large[: (OPENING_TICKS - 50) * load.tick_rows].sum()), int(large.sum())
     host, _, port = broker.address.rpartition(":")
     with new_wiring(broker) as wiring, socket.create_connection((host, int(port))) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -130,10 +133,10 @@ def measure(broker: Broker, who: str, launch: Launch, load: Load) -> tuple[np.nd
             open_reader(broker, wiring.answer) as consumer,
             ThreadPoolExecutor(1) as generator,
         ):
-            alerts = list(receive(consumer, service, 1))
+            alerts = list(receive(consumer, service, opening))
             start, cpu = time.perf_counter(), service.cpu()
             sending = generator.submit(send_on_schedule, connection, requests[OPENING_TICKS:], start)
-            alerts += receive(consumer, service, expected - 1)
+            alerts += receive(consumer, service, expected - opening)
             sending.result()
             cost = Cost(time.perf_counter() - start, service.cpu() - cpu, service.peak_bytes())
         (answer := wiring.folder / "answer").write_bytes(b"\n".join(alert for _, alert in alerts))
@@ -202,7 +205,7 @@ def main() -> None:
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time stream-dm alone")
     parser.add_argument("--rate", type=int, default=50_000, help="events a second")
     parser.add_argument("--seconds", type=float, default=8, help="how long each part is measured")
-    parser.add_argument("--warm-up", type=float, default=12, help="seconds of load before that")
+    parser.add_argument("--warm-up", type=float, default=8, help="seconds of load before that")
     arguments = parser.parse_args()
     load, figures = make_load(arguments.rate, arguments.warm_up, arguments.seconds), []
     try:
