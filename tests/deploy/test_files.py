@@ -106,3 +106,20 @@ def test_kubernetes_runs_the_image_as_compose_does():
     assert container["envFrom"] == [{"configMapRef": {"name": addresses["name"]}}]
     used = re.findall(r"\$\{(\w+)", (DEPLOY / sql["files"][0]).read_text())
     assert {literal.partition("=")[0] for literal in addresses["literals"]} == set(used)
+
+
+def test_the_ray_job_runs_the_image_with_options_that_exist():
+    job, policy = yaml.safe_load_all((DEPLOY / "kuberay/rayjob.yaml").read_text())
+    cluster = job["spec"]["rayClusterSpec"]
+    head = cluster["headGroupSpec"]["template"]
+    pods = [head, cluster["workerGroupSpecs"][0]["template"], job["spec"]["submitterPodTemplate"]]
+    for pod in pods:
+        assert pod["metadata"]["labels"] == policy["spec"]["podSelector"]["matchLabels"]
+        assert pod["spec"]["containers"][0]["image"] == f"stream-dm:{PROJECT['version']}"
+        assert f"USER {pod['spec']['securityContext']['runAsUser']}:" in DOCKERFILE
+    options = (
+        typer.main.get_command(app).commands["run"].make_context("run", job["spec"]["entrypoint"].split()[2:]).params
+    )
+    assert options["workers"] == cluster["workerGroupSpecs"][0]["replicas"]
+    used = re.findall(r"\$\{(\w+)", (DEPLOY / "sql" / Path(options["file"]).name).read_text())
+    assert set(used) <= {variable["name"] for variable in head["spec"]["containers"][0]["env"]}

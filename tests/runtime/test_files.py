@@ -107,7 +107,7 @@ def test_a_backtest_cannot_touch_production():
     with pytest.raises(UsageError, match="--from b=FILE"):
         run(sql, overrides=Overrides({"a": "in.jsonl"}))
     finished = run(sql, overrides=Overrides({"a": "in.jsonl", "b": "in.jsonl"}, {"p": "out.jsonl"}))
-    assert [read_lines(outlet.url) for outlet in finished.outlets[:2]] == [[{"n": 1}]] * 2
+    assert [read_lines(end.url) for end in finished.engine.plan.destinations] == [[{"n": 1}]] * 2
 
 
 def test_each_file_of_a_glob_needs_its_own_header():
