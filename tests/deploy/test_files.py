@@ -3,9 +3,13 @@
 import re
 import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
+import typer
+import yaml
 
+from stream_dm.cli.app import app
 from stream_dm.runtime.program import Program
 from tests.deploy.files import DASHBOARDS, DEPLOY, ROOT, RULES, SERVICES, outside, read
 from tests.servers import program
