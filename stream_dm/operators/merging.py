@@ -1,5 +1,6 @@
 """Inputs whose clocks differ, brought to one time."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,12 +24,17 @@ class Merger:
     """
 
     def __init__(self, schemas: Sequence[pa.Schema], urgent: int | None = None) -> None:
-        self._held = [_Held(schema) for schema in schemas]
-        self._urgent = urgent
+        self.schemas, self.urgent = schemas, urgent
+        self._held = [Held(schema) for schema in schemas]
         self._floor = BEGINNING
 
     def step(self, inputs: Sequence[Batch]) -> list[Batch]:
         inputs = [self._raised(batch) for batch in inputs]
+        before, times = self._cut(self._held, inputs)
+        return [held.release(before, batch, times) for held, batch in zip(self._held, inputs, strict=True)]
+
+    def _cut(self, kept: Sequence["Held"], inputs: Sequence[Batch]) -> tuple[int, Times]:
+        """The place before which rows go, and the times with which they do. Of the rows it reads only the places."""
         clock = max(self._floor, min(batch.times.clock for batch in inputs))
         now = max(clock, min(batch.times.now for batch in inputs))
         alarm = max(clock, min(batch.times.alarm for batch in inputs))
@@ -37,13 +43,12 @@ class Merger:
         if any(len(batch) and batch.times.clock <= clock <= batch.places[-1] for batch in inputs):
             before += 1
         if now > clock:
-            waiting = list(zip(self._held, inputs, strict=True))[: self._urgent]
+            waiting = list(zip(kept, inputs, strict=True))[: self.urgent]
             last = max(held.last_before(now, batch) for held, batch in waiting)
             before = max(before, last + 1)
             if last > clock:
                 self._floor = clock = before
-        times = Times(clock, now, max(alarm, clock))
-        return [held.release(before, batch, times) for held, batch in zip(self._held, inputs, strict=True)]
+        return before, Times(clock, now, max(alarm, clock))
 
     def snapshot(self) -> State:
         state: State = {"floor": np.array([self._floor])}
@@ -65,7 +70,25 @@ class Merger:
         return Batch(batch.rows, np.maximum(batch.places, self._floor), batch.origins, batch.times)
 
 
-class _Held:
+class Merging(Operator):
+    """Its inputs pass a Merger, and then rows of different keys have nothing to do with each other.
+
+    Each row that it gives has the origin of a row of an urgent input. They come by place, then from the last input to
+    the first, and then in the order of those rows.
+    """
+
+    merger: Merger
+
+    @abstractmethod
+    def admit(self, side: int, batch: Batch) -> Batch:
+        """One input as the Merger gets it. This changes no state."""
+
+    @abstractmethod
+    def keys(self, side: int, rows: pa.RecordBatch) -> list[pa.Array]:
+        """Those of rows that it has admitted."""
+
+
+class Held:
     def __init__(self, schema: pa.Schema) -> None:
         self.log = RowLog(schema.insert(0, _PLACE))
 

@@ -85,6 +85,8 @@ class Keying:
     """The input column that tells the time, if one does."""
     forgets: bool = False
     """Whether time also makes it forget a key."""
+    partner_columns: tuple[str, ...] = ()
+    """For a join of two streams, the key in its second input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +111,9 @@ class Node:
     @property
     def keys(self) -> tuple[tuple[str, ...], ...]:
         """For each input, the columns by which its rows are dealt to workers. Empty when they are not."""
-        first = self.keying.columns if isinstance(self.keying, Keying) else ()
-        return first, *[()] * (len(self.inputs) - 1)
+        if not isinstance(self.keying, Keying):
+            return ((),) * len(self.inputs)
+        return (self.keying.columns, self.keying.partner_columns)[: len(self.inputs)]
 
 
 @dataclass(frozen=True, eq=False)

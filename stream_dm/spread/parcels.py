@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from stream_dm.columns import Array
 from stream_dm.operators.base import DERIVED, Batch, Times
 from stream_dm.spread.order import Ties, merged
 from stream_dm.spread.ranges import Range, dealt
@@ -30,11 +31,13 @@ class Parcel:
     loads: dict[Route, Rows]
     glimpses: dict[int, Batch]
     """For windows, by their position: the newest of all the sender's rows."""
+    places: dict[tuple[int, int], Array]
+    """For joins of streams, by their position and input: the places of all the sender's rows that may have to wait."""
 
     @property
     def nbytes(self) -> int:
         parts = [*self.loads.values(), *((glimpse, None) for glimpse in self.glimpses.values())]
-        return sum(
+        return sum(places.nbytes for places in self.places.values()) + sum(
             batch.rows.nbytes + batch.places.nbytes + batch.origins.nbytes + (ties.nbytes if ties else 0)
             for batch, ties in parts
         )

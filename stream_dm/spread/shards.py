@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,11 @@ import pyarrow as pa
 from stream_dm.columns import Array
 from stream_dm.errors import StreamDmError
 from stream_dm.operators.base import Batch, Operator, Reason, Reject
+from stream_dm.operators.merging import Merging
 from stream_dm.operators.splitting import Counts, DropsKeys
 from stream_dm.plan.physical import Counters, Inspection, Keying, Node, Plan, Stream
 from stream_dm.spread.glimpses import Pacer, glimpse_of
+from stream_dm.spread.merging import SharedMerger, waiting_places
 from stream_dm.spread.order import Ties, merged
 from stream_dm.spread.parents import step_with_parents
 from stream_dm.spread.ranges import WHOLE, Range, dealt
@@ -87,8 +90,8 @@ class Sharded(Operator):
             if part := saved.overlap(self._owned):
                 self.shards.append(shard := self._fresh(part))
                 shard.operator.restore(state if saved == WHOLE else unnest(_name(saved), state))
-                if part != saved and isinstance(shard.operator, DropsKeys):
-                    shard.operator.keep_keys(part.owns)
+                if part != saved:
+                    self._drop_other_keys(shard)
                 if part.low != saved.low and isinstance(shard.operator, Counts):
                     shard.operator.forget_counts()
         lows, highs = [shard.owned.low for shard in self.shards], [shard.owned.high for shard in self.shards]
@@ -110,6 +113,10 @@ class Sharded(Operator):
     def _fresh(self, owned: Range) -> Shard:
         assert self._keying.fresh
         return Shard(owned, self._keying.fresh(), Pacer(self._keying, owned))
+
+    def _drop_other_keys(self, shard: Shard) -> None:
+        if isinstance(shard.operator, DropsKeys):
+            shard.operator.keep_keys(shard.owned.owns)
 
     def _keys(self, rows: pa.RecordBatch) -> list[pa.Array]:
         return [rows[name] for name in self._keying.columns]
@@ -138,6 +145,47 @@ class Sharded(Operator):
             reject(rows.take(own), reason, detail if isinstance(detail, str) else detail.take(own))
 
 
+class ShardedJoin(Sharded):
+    """A join of two streams, both of which are dealt by their keys."""
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        if self.shards[0].owned == WHOLE:
+            return self.shards[0].operator.step(inputs, reject)
+        places = waiting_places(_merging(self.shards[0]), dict(enumerate(inputs)))
+        ordered = [(batch, Ties.as_they_stand(len(batch))) for batch in inputs]
+        return self.step_in_order(ordered, list(places.values()), reject)[0]
+
+    def step_in_order(
+        self, inputs: Sequence[tuple[Batch, Ties]], places: Sequence[Array], reject: Reject
+    ) -> tuple[Batch, Ties]:
+        """`places` are each input's `waiting_places`, over all keys."""
+        if len(self.shards) == 1:
+            return _merger(self.shards[0]).run(inputs, places, reject)
+        ranges, sides = tuple(shard.owned for shard in self.shards), []
+        for (batch, ties), names in zip(inputs, (self._keying.columns, self._keying.partner_columns), strict=True):
+            sides.append([(batch.take(n), ties.take(n)) for n in dealt([batch.rows[name] for name in names], ranges)])
+        parts = [_merger(shard).run(own, places, reject) for shard, *own in zip(self.shards, *sides, strict=True)]
+        return merged(parts, parts[0][0].times)
+
+    def _fresh(self, owned: Range) -> Shard:
+        shard = super()._fresh(owned)
+        if owned != WHOLE:
+            _merging(shard).merger = SharedMerger(_merging(shard))
+        return shard
+
+    def _drop_other_keys(self, shard: Shard) -> None:
+        super()._drop_other_keys(shard)
+        _merger(shard).keep_keys(shard.owned.owns)
+
+
+def _merging(shard: Shard) -> Merging:
+    return cast(Merging, shard.operator)
+
+
+def _merger(shard: Shard) -> SharedMerger:
+    return cast(SharedMerger, _merging(shard).merger)
+
+
 class Replica(Operator):
     """A table join on any worker but the first. Each holds the whole table, so only the first saves it."""
 
@@ -161,7 +209,8 @@ def sharded(plan: Plan, index: int, workers: int) -> Plan:
     for node in plan.nodes:
         operator = node.operator
         if isinstance(node.keying, Keying) and node.keying.fresh:
-            operator = Sharded(node.keying, Range.of_worker(index, workers))
+            kind = ShardedJoin if node.keying.partner_columns else Sharded
+            operator = kind(node.keying, Range.of_worker(index, workers))
         elif isinstance(node.keying, Keying) and index:
             operator = Replica(operator)
         nodes.append(replace(node, operator=operator, inputs=tuple(new[source] for source in node.inputs)))

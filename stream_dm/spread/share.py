@@ -2,25 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
 
 from stream_dm.columns import Array
 from stream_dm.operators.base import Batch, Operator, Reject
+from stream_dm.operators.merging import Merging
 from stream_dm.plan.physical import Keying, Node, Plan, Stream
 from stream_dm.spread.glimpses import glimpse_of
+from stream_dm.spread.merging import waiting_places
 from stream_dm.spread.order import Ties
 from stream_dm.spread.parcels import Parcel, Route, Rows, packed, unpacked
 from stream_dm.spread.parents import step_with_parents
 from stream_dm.spread.ranges import Range
-from stream_dm.spread.shards import Sharded
+from stream_dm.spread.shards import Sharded, ShardedJoin
 from stream_dm.spread.stages import Stage, stages_of
 
 __all__ = ["Parcel", "RunNode", "Share"]
 
 RunNode: TypeAlias = Callable[[Node, list[Batch]], Batch]
+_Places: TypeAlias = dict[tuple[int, int], list[Array]]
 
 
 class _Shipment(NamedTuple):
@@ -31,6 +34,8 @@ class _Shipment(NamedTuple):
     routes: Mapping[Route, Sequence[str]]
     """With the columns that the stage reads."""
     windows: Sequence[Node]
+    joins: Mapping[Node, Merging]
+    """Those of two streams, each with an idle instance that tells how it takes its rows in."""
 
 
 class Share:
@@ -53,7 +58,10 @@ class Share:
         """Takes what all shares of the input stages sent it. Gives, by stage, a parcel for each of its shares."""
         loads: defaultdict[Route, list[Rows]] = defaultdict(list)
         glimpses: defaultdict[int, list[Batch]] = defaultdict(list)
+        places: _Places = defaultdict(list)
         for parcel in parcels:
+            for side, waiting in parcel.places.items():
+                places[side].append(waiting)
             for route, load in parcel.loads.items():
                 loads[route].append(load)
             for position, glimpse in parcel.glimpses.items():
@@ -66,7 +74,7 @@ class Share:
         for route, parts in loads.items():
             batch, ties = unpacked(parts, _schema(self._sources[route.source]))
             edges[route] = batch, None if self._alone else ties
-        return self._run(edges, run_node)
+        return self._run(edges, places, run_node)
 
     def step_streams(self, streams: Mapping[Stream, tuple[Batch, Array]], run_node: RunNode) -> dict[int, list[Parcel]]:
         """For a reader: each stream's rows with their partitions. Some reader must have each stream."""
@@ -74,7 +82,7 @@ class Share:
             self._route(stream): (batch, None if self._alone else Ties.by_partition(partitions))
             for stream, (batch, partitions) in streams.items()
         }
-        return self._run(edges, run_node)
+        return self._run(edges, {}, run_node)
 
     def _route(self, source: Node | Stream, keys: tuple[str, ...] = ()) -> Route:
         return Route(self._positions[source], keys)
@@ -93,11 +101,22 @@ class Share:
                 routes[route] = [name for name in _schema(source).names if name not in unread]
         width = later.width(workers)
         windows = [node for node in later.nodes if _by_time(node) and node.inputs[0] in self._own and width > 1]
-        return _Shipment(later.number, tuple(Range.of_worker(index, width) for index in range(width)), routes, windows)
+        joins = {
+            node: cast(Merging, node.keying.fresh())
+            for node in later.nodes
+            if isinstance(node.keying, Keying) and node.keying.partner_columns and node.keying.fresh and width > 1
+        }
+        receivers = tuple(Range.of_worker(index, width) for index in range(width))
+        return _Shipment(later.number, receivers, routes, windows, joins)
 
-    def _run(self, edges: dict[Route, Rows], run_node: RunNode) -> dict[int, list[Parcel]]:
+    def _run(self, edges: dict[Route, Rows], places: _Places, run_node: RunNode) -> dict[int, list[Parcel]]:
         for node, routes in self._inputs.items():
-            if self.stage.placement != "readers" or routes[0] in edges:
+            if isinstance(node.operator, ShardedJoin) and not self._alone:
+                seen = [np.sort(np.concatenate(places[self._positions[node], side]), kind="stable") for side in (0, 1)]
+                join = _JoinInOrder(node.operator, [edges[route][1] for route in routes], seen)
+                output = run_node(_StandIn(node, join), [edges[route][0] for route in routes])
+                edges[self._route(node)] = output, join.ties
+            elif self.stage.placement != "readers" or routes[0] in edges:
                 inputs = [edges[route] for route in routes]
                 edges[self._route(node)] = _run_node(node, [batch for batch, _ in inputs], inputs[0][1], run_node)
         if self.stage.placement == "driver":
@@ -110,7 +129,12 @@ class Share:
             rows = edges.get(self._route(window.inputs[0]))
             if rows and len(rows[0]) and isinstance(window.keying, Keying):
                 glimpses[self._positions[window]] = glimpse_of(rows[0], window.keying)
-        parcels = [Parcel({}, glimpses) for _ in shipment.receivers]
+        places: dict[tuple[int, int], Array] = {}
+        for node, join in shipment.joins.items():
+            sent = {side: self._route(source) for side, source in enumerate(node.inputs) if source in self._own}
+            waiting = waiting_places(join, {side: edges[route][0] for side, route in sent.items() if route in edges})
+            places |= {(self._positions[node], side): own for side, own in waiting.items()}
+        parcels = [Parcel({}, glimpses, places) for _ in shipment.receivers]
         for route, columns in shipment.routes.items():
             if rows := edges.get(Route(route.source, ())):
                 for parcel, load in zip(parcels, packed(rows, columns, route.keys, shipment.receivers), strict=True):
@@ -153,6 +177,20 @@ class _Tracer(Operator):
 
     def statistics(self) -> Mapping[str, float]:
         return self._operator.statistics()
+
+
+class _JoinInOrder(Operator):
+    def __init__(self, join: ShardedJoin, ties: Sequence[Ties | None], places: Sequence[Array]) -> None:
+        self.schema, self._join, self._places = join.schema, join, places
+        self._given = cast(Sequence[Ties], ties)
+        self.ties: Ties | None = None
+
+    def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
+        output, self.ties = self._join.step_in_order(list(zip(inputs, self._given, strict=True)), self._places, reject)
+        return output
+
+    def state_bytes(self) -> int:
+        return self._join.state_bytes()
 
 
 class _StandIn(Node):

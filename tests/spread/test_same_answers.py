@@ -17,6 +17,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 TUMBLE = "TUMBLE(s, ts, INTERVAL '20' SECOND)"
 LAST_MINUTE = "RANGE BETWEEN INTERVAL '1' MINUTE PRECEDING AND"
+NEAR = "r.ts BETWEEN s.ts - INTERVAL '20' SECOND AND s.ts + INTERVAL '30' SECOND"
+COUNTS = "".join(
+    f"CREATE VIEW {view} AS SELECT k, g, window_end, count(*) AS c "
+    f"FROM TUMBLE({stream}, ts, INTERVAL '20' SECOND) GROUP BY k, g, window_end;"
+    for view, stream in ("as", "br")
+)
 QUERIES = {
     "tumble": f"SELECT k, window_end, count(*), sum(x) FROM {TUMBLE} GROUP BY k, window_end",
     "tumble of few rows": f"SELECT k, window_end, count(*) FROM {TUMBLE} WHERE n = 1 GROUP BY k, window_end",
@@ -52,6 +58,26 @@ QUERIES = {
     "GROUP BY k, g, window_end) w JOIN t ON w.k = t.pk",
     "interval join": "SELECT s.id, r.id AS other, count(*) OVER (PARTITION BY s.g ORDER BY s.ts ROWS 5 PRECEDING) "
     "FROM s JOIN r ON s.k = r.k AND r.ts BETWEEN s.ts - INTERVAL '5' SECOND AND s.ts + INTERVAL '5' SECOND",
+    "prompt join": f"SELECT s.id, r.id AS other FROM s JOIN r ON s.g = r.g AND {NEAR}",
+    "left join": f"SELECT s.id, r.id AS other FROM s LEFT JOIN r ON s.k = r.k AND s.g = r.g AND {NEAR}",
+    "left join that fails": f"SELECT s.id, r.id AS other FROM s LEFT JOIN r ON s.g = r.n AND {NEAR} "
+    "AND CAST(CASE WHEN s.n = r.g THEN s.k END AS INT) IS NULL",
+    "join of few rows": f"SELECT s.id, r.id AS other FROM s LEFT JOIN r ON s.k = r.k AND {NEAR} WHERE s.n = 1",
+    "self-join on expressions": f"SELECT count(*) FROM s JOIN s AS r ON s.n % 4 = r.g + 1 AND {NEAR}",
+    "join without a key": f"SELECT s.id, r.id AS other FROM s JOIN r ON {NEAR} WHERE s.n = 1",
+    "as-of join": "SELECT s.id, r.id AS other FROM s ASOF JOIN r ON s.g = r.g AND s.ts >= r.ts",
+    "strict as-of join": "SELECT s.id, r.id AS other, sum(r.n) OVER (PARTITION BY s.k ORDER BY s.ts ROWS 3 PRECEDING) "
+    "FROM s ASOF LEFT JOIN r ON s.k = r.k AND s.ts > r.ts",
+    "same-window join": f"{COUNTS} SELECT a.k, a.g, a.c, b.c AS d FROM a LEFT JOIN b "
+    "ON a.g = b.g AND a.window_end = b.window_end",
+    "join to a window": f"{COUNTS} SELECT id, c FROM s ASOF LEFT JOIN b ON s.k = b.k AND s.ts >= b.window_end",
+    "window joined to rows": f"{COUNTS} SELECT id, c, a.g FROM a JOIN r ON a.k = r.k "
+    "AND r.ts BETWEEN a.window_end - INTERVAL '9' SECOND AND a.window_end + INTERVAL '9' SECOND",
+    "join after a single stage": "CREATE VIEW u AS SELECT * FROM s UNION ALL SELECT * FROM r; "
+    f"SELECT s.id, r.id AS other FROM u AS s LEFT JOIN r ON s.k = r.k AND {NEAR}",
+    "joins of joins": f"CREATE VIEW j AS SELECT s.id, s.g, s.ts, r.n FROM s LEFT JOIN r ON s.k = r.k AND {NEAR}; "
+    f"CREATE VIEW i AS SELECT s.ts, s.id, r.k FROM j AS s LEFT JOIN r ON s.n = r.n AND {NEAR}; "
+    "SELECT k, array_agg(id) FROM TUMBLE(i, ts, INTERVAL '20' SECOND) GROUP BY k, window_end",
 }
 
 MODELS = {

@@ -89,6 +89,8 @@ def test_state_that_lacks_a_shard_is_refused():
         "SELECT DISTINCT ON (id) WITHIN INTERVAL '1' DAY id FROM s",
         "SELECT sum(x) OVER (PARTITION BY id ORDER BY ts ROWS 5 PRECEDING) FROM s",
         "SELECT sum(x) OVER (PARTITION BY id ORDER BY ts RANGE INTERVAL '1' DAY PRECEDING) FROM s",
+        "SELECT s.x, r.x AS y FROM s ASOF JOIN r ON s.id = r.id AND s.ts >= r.ts",
+        "SELECT s.x, r.x AS y FROM s JOIN r ON s.id = r.id AND r.ts BETWEEN s.ts - INTERVAL '1' DAY AND s.ts",
         "CREATE MODEL m ON s USING zscore() FEATURES (x) PARTITION BY id",
         "CREATE MODEL m ON s USING naive_bayes() FEATURES (x) LABEL n > 2 AFTER INTERVAL '1' DAY PARTITION BY id",
     ],
@@ -99,6 +101,16 @@ def test_a_split_drops_the_other_keys(query):
 
     whole = fed(STREAMS + query, PLAIN).snapshot()
     assert size(Job(STREAMS + query, 4, whole).snapshot()) < 1.2 * size(whole)
+
+
+@pytest.mark.parametrize("join", ["JOIN", "LEFT JOIN"])
+def test_a_spread_join_keeps_no_row_once_its_input_has_ended(join):
+    near = "r.ts BETWEEN s.ts AND s.ts + INTERVAL '1' HOUR"
+    sql = f"{STREAMS} SELECT s.x, r.x AS y FROM s {join} r ON s.id = r.id AND {near}"
+    job = Job(sql, 3, fed(sql, PLAIN).snapshot())
+    assert any(len(rows) for name, rows in job.snapshot().items() if name.endswith("/tail"))
+    job.step(with_silences("state", count=20, most_rows=1500)[-1])
+    assert not any(len(rows) for name, rows in job.snapshot().items() if name.endswith("/tail"))
 
 
 def test_shards_score_as_the_plain_model_does():

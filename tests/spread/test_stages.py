@@ -37,6 +37,16 @@ def test_a_table_join_stays_with_its_left_input():
     assert outline(sql)[1:] == [("keyed", ["frame", "join"], (0,)), ("driver", [], (1,))]
 
 
+@pytest.mark.parametrize(
+    ("on", "stages"),
+    [("s.k = r.k AND", [("keyed", ["join", "frame"])]), ("", [("single", ["join"]), ("keyed", ["frame"])])],
+)
+def test_a_join_of_streams_spreads_by_its_equalities(on, stages):
+    frame = "sum(r.n) OVER (PARTITION BY s.k ORDER BY s.ts ROWS 9 PRECEDING)"
+    sql = f"{STREAMS} SELECT {frame} FROM s ASOF JOIN r ON {on} s.ts >= r.ts"
+    assert [stage[:2] for stage in outline(sql)[1:-1]] == stages
+
+
 def test_explain_says_which_stage_cannot_spread_and_why():
     sql, reason = model("") + "SELECT * FROM m", "cannot spread (model of m: it has no key)"
     for format in ("text", "dot"):

@@ -7,10 +7,11 @@ import pyarrow as pa
 
 from stream_dm.columns import Array
 from stream_dm.jit import inline, kernel
-from stream_dm.operators.base import BEGINNING, Batch, Operator, Reject, TimeColumn, Times
+from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn, Times
 from stream_dm.operators.joins.pairs import Pairing, only_partners
-from stream_dm.operators.joins.side import Side, slices, thinned
-from stream_dm.operators.merging import Merger
+from stream_dm.operators.joins.side import Side, flagged, slices, thinned
+from stream_dm.operators.merging import Merger, Merging
+from stream_dm.operators.splitting import Owned
 from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State, nest, unnest
 from stream_dm.state.row_log import RowLog
@@ -24,7 +25,7 @@ _SPARE_ROWS = 4096
 _TOO_LATE = f"the ASOF join keeps {VERSIONS} rows for each key, and all of them are later than this one"
 
 
-class AsofJoin(Operator):
+class AsofJoin(Merging):
     """With `strict`, the right time must be less than the left, not equal. Of equal right times, the last row wins.
 
     Only the log of right rows is saved, and the index is built from it again.
@@ -47,14 +48,19 @@ class AsofJoin(Operator):
         self._strict = int(strict)
         # Moved by this, a right row has the place of the first left row that may take it.
         self._shift = left_time.lag - right_time.lag + self._strict
-        self._merger = Merger([self._left.schema, self._right.schema], urgent=1)
+        self.merger = Merger([self._left.schema, self._right.schema], urgent=1)
         self._pairing = Pairing(self._left, self._right, outer, None)
         self.schema = self._pairing.schema
         self._load(RowLog(self._right.schema))
 
+    def admit(self, side: int, batch: Batch) -> Batch:
+        return self._right.matchable(self._right.admit(batch, self._shift)) if side else self._left.admit(batch)
+
+    def keys(self, side: int, rows: pa.RecordBatch) -> list[pa.Array]:
+        return (self._left, self._right)[side].keys(rows)
+
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        right = self._right.matchable(self._right.admit(inputs[1], self._shift))
-        left, right = self._merger.step([self._left.admit(inputs[0]), right])
+        left, right = self.merger.step([self.admit(0, inputs[0]), self.admit(1, inputs[1])])
         if not len(left) and not len(right):
             return Batch.empty(self.schema, left.times)
         partners = self._advance(self._log.end, right.rows, right.places, left)
@@ -67,15 +73,18 @@ class AsofJoin(Operator):
         return output
 
     def snapshot(self) -> State:
-        return nest("merger", self._merger.snapshot()) | nest("log", self._log.snapshot())
+        return nest("merger", self.merger.snapshot()) | nest("log", self._log.snapshot())
 
     def restore(self, state: State) -> None:
-        self._merger.restore(unnest("merger", state))
+        self.merger.restore(unnest("merger", state))
         self._log.restore(unnest("log", state))
         self._load(self._log)
 
+    def keep_keys(self, owned: Owned) -> None:
+        self._load(thinned(self._log, flagged(self._log, lambda rows: owned(self._right.keys(rows)))))
+
     def state_bytes(self) -> int:
-        return self._merger.state_bytes() + self._log.state_bytes() + self._keys.state_bytes() + self._versions.nbytes
+        return self.merger.state_bytes() + self._log.state_bytes() + self._keys.state_bytes() + self._versions.nbytes
 
     def _load(self, log: RowLog) -> None:
         self._log, self._kept = log, 0

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from stream_dm.operators.base import Batch, Operator, Reject, TimeColumn
+from stream_dm.operators.base import Batch, Reject, TimeColumn
 from stream_dm.operators.joins.pairs import Pairing, Residual
 from stream_dm.operators.joins.recent import Reach, RecentRows
 from stream_dm.operators.joins.side import Side
-from stream_dm.operators.merging import Merger, interleaved
+from stream_dm.operators.merging import Merger, Merging, interleaved
+from stream_dm.operators.splitting import Owned
 from stream_dm.state.base import State, nest, unnest
 
 _MISSED = "a row that it could have joined had already gone out, since the input was silent"
 
 
-class _ByInterval(Operator):
+class _ByInterval(Merging):
     """Pairs rows whose right time less left time is from `lower` to `upper` microseconds.
 
     A row is kept for as long as a row that is on time could match it. A late row meets those kept at its place.
@@ -46,12 +47,22 @@ class _ByInterval(Operator):
         self.schema = self._pairing.schema
         self._rights = RecentRows(self._right)
         self._lefts = RecentRows(self._left)
-        self._parts: dict[str, Merger | RecentRows] = {"lefts": self._lefts, "rights": self._rights}
         self._prepare(residual)
 
     @abstractmethod
     def _prepare(self, residual: Residual | None) -> None:
-        """Adds the other parts of the state."""
+        """Adds the Merger."""
+
+    @property
+    def _parts(self) -> dict[str, Merger | RecentRows]:
+        return {"lefts": self._lefts, "rights": self._rights, "merger": self.merger}
+
+    def keys(self, side: int, rows: pa.RecordBatch) -> list[pa.Array]:
+        return (self._left, self._right)[side].keys(rows)
+
+    def keep_keys(self, owned: Owned) -> None:
+        self._lefts.keep_keys(owned)
+        self._rights.keep_keys(owned)
 
     def snapshot(self) -> State:
         return {key: value for name, part in self._parts.items() for key, value in nest(name, part.snapshot()).items()}
@@ -76,14 +87,17 @@ class IntervalJoin(_ByInterval):
         return self._ahead
 
     def _prepare(self, residual: Residual | None) -> None:
-        self._parts["merger"] = self._merger = Merger([self._left.schema, self._right.schema], urgent=1)
+        self.merger = Merger([self._left.schema, self._right.schema], urgent=1)
+
+    def admit(self, side: int, batch: Batch) -> Batch:
+        return self._right.matchable(self._right.admit(batch)) if side else self._left.admit(batch, self.delay)
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        right = self._right.matchable(self._right.admit(inputs[1]))
+        right = self.admit(1, inputs[1])
         span, right_clock = self._behind + self._ahead, right.times.clock
         if len(self._lefts.log):
             self._reject_those_that_missed(right, span, reject)
-        left, right = self._merger.step([self._left.admit(inputs[0], self.delay), right])
+        left, right = self.merger.step([self.admit(0, inputs[0]), right])
         if (early := int(left.places.searchsorted(right_clock))) < len(left):
             self._lefts.add(self._left.matchable(left.take(np.arange(early, len(left)))))
         self._lefts.expire(right_clock)
@@ -108,12 +122,15 @@ class PromptIntervalJoin(_ByInterval):
     """
 
     def _prepare(self, residual: Residual | None) -> None:
-        self._parts["merger"] = self._merger = Merger([self._left.schema, self._right.schema])
+        self.merger = Merger([self._left.schema, self._right.schema])
         self._flipped = Pairing(self._left, self._right, False, residual, flipped=True)
 
+    def admit(self, side: int, batch: Batch) -> Batch:
+        own = (self._left, self._right)[side]
+        return own.matchable(own.admit(batch))
+
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        sides = zip((self._left, self._right), inputs, strict=True)
-        left, right = self._merger.step([side.matchable(side.admit(batch)) for side, batch in sides])
+        left, right = self.merger.step([self.admit(0, inputs[0]), self.admit(1, inputs[1])])
         self._lefts.add(left)
         self._rights.add(right)
         # Of two rows with one place, the left one counts as the later.

@@ -11,7 +11,8 @@ from stream_dm.columns import Array, values
 from stream_dm.jit import inline, kernel
 from stream_dm.operators.base import Batch
 from stream_dm.operators.joins.pairs import Pairs, oldest_first, searched
-from stream_dm.operators.joins.side import Side, slices
+from stream_dm.operators.joins.side import Side, flagged, slices, thinned
+from stream_dm.operators.splitting import Owned
 from stream_dm.state.arrays import grown, read_only
 from stream_dm.state.base import State
 from stream_dm.state.row_log import RowLog
@@ -37,11 +38,7 @@ class RecentRows:
 
     def __init__(self, side: Side) -> None:
         self._side = side
-        self.log = RowLog(side.schema.append(pa.field("place", pa.int64())))
-        self._keys = side.new_index()
-        self._newest: Array = np.empty(0, np.int64)
-        self._nodes: Array = np.empty((0, 4), np.int64)
-        self._numbers = np.zeros(4, np.int64)
+        self._load(RowLog(side.schema.append(pa.field("place", pa.int64()))))
 
     def add(self, batch: Batch) -> None:
         """Until `expire` ends the step, a search sees these rows only as far as its reach."""
@@ -72,13 +69,23 @@ class RecentRows:
 
     def restore(self, state: State) -> None:
         self.log.restore(state)
-        self._numbers[:] = self.log.start
-        for _, rows in slices(self.log):
-            self._index(rows)
-        self.expire(np.iinfo(np.int64).min)
+        self._load(self.log)
+
+    def keep_keys(self, owned: Owned) -> None:
+        self._load(thinned(self.log, flagged(self.log, lambda rows: owned(self._side.keys(rows)))))
 
     def state_bytes(self) -> int:
         return self.log.state_bytes() + self._keys.state_bytes() + self._nodes.nbytes + self._newest.nbytes
+
+    def _load(self, log: RowLog) -> None:
+        self.log = log
+        self._keys = self._side.new_index()
+        self._newest: Array = np.empty(0, np.int64)
+        self._nodes: Array = np.empty((0, 4), np.int64)
+        self._numbers = np.full(4, log.start, np.int64)
+        for _, rows in slices(log):
+            self._index(rows)
+        self.expire(np.iinfo(np.int64).min)
 
     def _index(self, rows: pa.RecordBatch) -> None:
         if self._numbers[_END] - self._numbers[_BASE] + len(rows) > len(self._nodes):

@@ -1,6 +1,6 @@
 """One input of a join, under the column names by which its rows are saved."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -97,5 +97,10 @@ def thinned(log: RowLog, wanted: Array) -> RowLog:
     """A new log of the rows whose flags are set."""
     kept = RowLog(log.schema)
     for start, rows in slices(log):
-        kept.append(rows.filter(wanted[start : start + len(rows)]))
+        kept.append(rows.filter(wanted[start - log.start :][: len(rows)]))
     return kept
+
+
+def flagged(log: RowLog, test: Callable[[pa.RecordBatch], Array]) -> Array:
+    """Which rows of a log pass the test."""
+    return np.concatenate([np.empty(0, np.bool_), *(test(rows) for _, rows in slices(log))])

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, TypeAlias
 
 import pyarrow as pa
@@ -13,7 +14,8 @@ from stream_dm.operators.project import Project
 from stream_dm.options import format_duration
 from stream_dm.plan.expressions import Column, Expression, Time, digest
 from stream_dm.plan.logical.base import Holding, Logical, in_lineage_order
-from stream_dm.plan.lowering import MERGES, Edge, Lowering, keyed_by, schema_of, unique_names
+from stream_dm.plan.lowering import Edge, Lowering, keyed_by, schema_of, unique_names
+from stream_dm.plan.physical import Keying
 
 DELETED = "_deleted"
 
@@ -173,7 +175,11 @@ class StreamJoin(Holding, Join):
         left, right = self._names()
         inputs = [lowering.named(self, edge, names) for edge, names in zip(edges, (left, right), strict=True)]
         identity = digest(self.identity, [column.lineage for column in (*left, *right)])
-        node = lowering.add(self, self._operator(left, right), inputs, "join", identity, keying=MERGES)
+        fresh = partial(self._operator, left, right)
+        keying = keyed_by(self.left_keys, left, fresh)
+        if isinstance(keying, Keying):
+            keying = replace(keying, partner_columns=self._keys(left, right)[1])
+        node = lowering.add(self, fresh(), inputs, "join", identity, keying=keying)
         return Edge(node, {column: name for column, name in {**left, **right}.items() if column in self.columns})
 
     def _names(self) -> tuple[Names, Names]:

@@ -14,7 +14,7 @@ from stream_dm.operators.base import Operator
 from stream_dm.options import Options, format_duration
 from stream_dm.plan.expressions import Column, Time, digest
 from stream_dm.plan.logical.base import Logical, names_of
-from stream_dm.plan.lowering import MERGES, Edge, Lowering, keyed_by, numbered
+from stream_dm.plan.lowering import Edge, Lowering, keyed_by, numbered
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,8 @@ class Model(Logical):
 
     def _coupling(self, operator: Operator) -> str:
         """What the models of different keys have in common, if anything."""
+        if self.feed:
+            return "with LABEL .. FROM, how long rows and labels are kept depends on every key"
         if isinstance(operator, PatternOperator):
             if not operator.slides_by_time:
                 return "with a slide of rows, the time of its last report depends on every key"
@@ -132,7 +134,7 @@ class Model(Logical):
         operator, time = fresh(), self.time.named(edge.names).name if self.time else None
         keying = keyed_by(self.keys, edge.names, fresh, self.algorithm.makes_rows, time)
         if self.keys:
-            keying = MERGES if feed else self._coupling(operator) or keying
+            keying = self._coupling(operator) or keying
         node = lowering.add(self, operator, inputs, "model", self.identity, keying=keying)
         carried = edge.names if self.carries_input else {key: edge.names[key] for key in self.keys}
         return Edge(node, {**carried, **added})
