@@ -1,14 +1,16 @@
 """Asking a running model for scores."""
 
 import random
+import shutil
 
 import pytest
 
 from stream_dm.errors import UsageError
 from stream_dm.live.scoring import score
 from stream_dm.state import codec
+from tests.cluster.venues import OnCrew
 from tests.live.engines import live, post
-from tests.running import at, read_lines, wait_for
+from tests.running import at, read_lines, run, wait_for, write_lines
 
 PROGRAM = """
 CREATE STREAM s (id BIGINT, shop TEXT, amount DOUBLE, country TEXT, bad BOOLEAN, items TEXT[], ts TIMESTAMP,
@@ -82,3 +84,18 @@ def test_a_feature_is_given_or_computed_or_missing(control):
 def test_a_mistake_is_explained(control, model, rows, message):
     with pytest.raises(UsageError, match=message):
         score(control, model, rows)
+
+
+def test_a_run_that_opened_a_clusters_state_scores_as_a_plain_one(in_tmp):
+    columns = "shop BIGINT, amount DOUBLE, ts TIMESTAMP, WATERMARK FOR ts AS ts"
+    model = "CREATE MODEL m ON s USING zscore FEATURES (amount) PARTITION BY shop"
+    sql = f"CREATE STREAM s ({columns}) FROM '{{}}'; {model};"
+    write_lines("in.jsonl", [{"shop": n % 9, "amount": n * n % 101, "ts": at(n)} for n in range(900)])
+    scores = []
+    for workers in (0, 3):
+        run(sql.format("in.jsonl"), state=f"trained-{workers}", venue=OnCrew(workers))
+        shutil.rmtree("state", ignore_errors=True)
+        with live(sql.format("ingest:"), warm_from=f"trained-{workers}") as control:
+            scores.append(score(control, "m", [{"shop": n, "amount": 70} for n in range(10)]).to_pylist())
+    assert scores[0] == scores[1]
+    assert len({row["score"] for row in scores[0]}) == 10
