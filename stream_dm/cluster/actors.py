@@ -2,14 +2,16 @@
 
 import gc
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from stream_dm.cluster.crew import Crew, Hand, Ticket, WorkerLost
 from stream_dm.errors import StreamDmError, UsageError
@@ -20,16 +22,19 @@ log = logging.getLogger("stream_dm")
 
 _PATIENCE_SECONDS = 30.0
 _LOG_SECONDS = 1.0
+# How long a run that is told to stop waits for any one answer.
+_GRACE_SECONDS = 10.0
 
 
 class _Actor(logging.Handler):
     """A process for one host at a time. It keeps what the host logs until the driver asks."""
 
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self._host: object = None
         self._logged: list[tuple[int, str]] = []
         log.addHandler(self)
+        log.setLevel(logging.INFO)
         gc.set_threshold(50_000, 20, 20)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -105,7 +110,7 @@ class RayCrew(Crew):
         if self._lost:
             raise self._lost
         try:
-            found = iter(ray.get([ticket for ticket in tickets if isinstance(ticket, ray.ObjectRef)]))
+            found = iter(self._get([ticket for ticket in tickets if isinstance(ticket, ray.ObjectRef)]))
             if time.monotonic() - self._logged_at > _LOG_SECONDS:
                 self.relay_logs(wait=0)
         except RayError as error:
@@ -128,6 +133,16 @@ class RayCrew(Crew):
         for actor in self.actors:
             ray.kill(actor)
         self.actors, self._lost, self._logs = [], None, []
+
+    def _get(self, tickets: list[Any]) -> list[Any]:
+        deadline = math.inf
+        while time.monotonic() < deadline:
+            with suppress(GetTimeoutError):
+                return list(ray.get(tickets, timeout=_LOG_SECONDS))
+            if self._stop.is_set():
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        self._lost = WorkerLost("A worker does not answer.")
+        raise self._lost
 
     def _cause(self, error: BaseException) -> BaseException:
         cause = error

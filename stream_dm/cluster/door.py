@@ -8,10 +8,12 @@ import numpy as np
 
 from stream_dm.cluster.job import Dealing
 from stream_dm.cluster.reader import Read
+from stream_dm.columns import Array
 from stream_dm.connector import Fetch, Source, Status
 from stream_dm.operators.base import BEGINNING, END, Batch, Times
 from stream_dm.runtime.clock import Clock
 from stream_dm.runtime.dead_letters import DeadLetters
+from stream_dm.runtime.held import HeldRows
 from stream_dm.runtime.inlet import Inlet
 from stream_dm.runtime.intake import Arrival
 from stream_dm.runtime.watermarks import STATUS
@@ -45,15 +47,23 @@ class Reads(Arrival):
         return facts, {name: batch for part in records for name, batch in part.items()}
 
 
+class _FarRows(HeldRows):
+    size = 0
+    """Of those that the readers hold."""
+
+
 class FarInlet(Inlet):
     """It holds no rows. `cut` is what the readers are to release."""
 
     dealing: Dealing
+    held: _FarRows
     cut: tuple[int, Times]
+    walls: Array
+    """Each reader's wall clock at its last read."""
 
     def deal(self, dealing: Dealing, readers: int) -> None:
-        self.dealing = dealing
-        self._walls = np.full(readers, BEGINNING, np.int64)
+        self.dealing, self.held = dealing, _FarRows()
+        self.walls = np.full(readers, BEGINNING, np.int64)
         self._fetches: dict[int, Fetch] = {}
 
     def take_in(self, arrival: Arrival, clock: int, dead: DeadLetters) -> None:
@@ -65,13 +75,13 @@ class FarInlet(Inlet):
             watermarks.widen(max(read.journaled[0]["known"], len(read.watermarks["partitions"])))
             owned = self.dealing.owned(reader, np.arange(len(read.watermarks["partitions"])))
             watermarks.absorb(read.watermarks, np.flatnonzero(owned))
-            self._walls[reader], self._fetches[reader] = read.watermarks["wall"], read.fetch
+            self.walls[reader], self._fetches[reader] = read.watermarks["wall"], read.fetch
         # A partition is silent only for as long as its own reader has seen it so.
         silent = np.flatnonzero(watermarks.table[:, STATUS] == Status.CAUGHT_UP)
         witnesses = [
-            wall for reader, wall in enumerate(self._walls.tolist()) if self.dealing.owned(reader, silent).any()
+            wall for reader, wall in enumerate(self.walls.tolist()) if self.dealing.owned(reader, silent).any()
         ]
-        watermarks.wall = max(watermarks.wall, min(witnesses, default=int(self._walls.max())))
+        watermarks.wall = min(witnesses, default=int(self.walls.max()))
         self._count(arrival, list(self._fetches.values()))
 
     def release(self, before: int, times: Times, dead: DeadLetters) -> Batch:
@@ -79,12 +89,11 @@ class FarInlet(Inlet):
         return Batch.empty(self.stream.schema, times)
 
     def snapshot(self) -> State:
-        return super().snapshot() | {"walls": self._walls.copy()}
+        return super().snapshot() | {"walls": self.walls.copy()}
 
     def restore_position(self, facts: dict[str, Any], state: State) -> None:
         super().restore_position(facts, state)
-        if len(state.get("walls", ())) == len(self._walls):
-            self._walls = state["walls"]
+        self.walls[:] = state["walls"] if len(state.get("walls", ())) == len(self.walls) else self.watermarks.wall
 
     def _count(self, arrival: Reads, fetches: Sequence[Fetch]) -> None:
         counters = self.counters

@@ -16,6 +16,7 @@ from stream_dm.cluster.reader import Orders, Read, Survey
 from stream_dm.cluster.tally import Tally
 from stream_dm.cluster.team import Team
 from stream_dm.connector import Output
+from stream_dm.errors import StreamDmError
 from stream_dm.plan.physical import Node, Plan
 from stream_dm.runtime.dead_letters import DeadLetters
 from stream_dm.runtime.engine import Pending, Step
@@ -63,12 +64,15 @@ class ClusterEngine(PartialEngine):
         """Has the readers take rows in, as `Orders` has it. The step with these arrivals must come next."""
         clocks = {inlet.stream.name: clock.time for clock in self.clocks for inlet in clock.inlets}
         newest = {name: inlet.watermarks.newest_times() for name, inlet in self.inlets.items()}
+        walls = {name: inlet.walls for name, inlet in self._far_inlets.items()}
         finished = self.flying[0].number - 1 if self.flying else self.step_number
-        self.surveys = surveys = self.team.ask_readers("survey", Orders(clocks, newest, finished, **reading))
+        self.surveys = surveys = self.team.ask_readers("survey", Orders(clocks, newest, walls, finished, **reading))
         self._surveyed = True
         for number, clock in enumerate(cast(Sequence[FarClock], self.clocks)):
             clock.limit = min(survey.limits[number] for survey in surveys.values())
             clock.full = any(survey.crowded[number] for survey in surveys.values())
+        for name, inlet in self._far_inlets.items():
+            inlet.held.size = sum(survey.held_bytes.get(name, 0) for survey in surveys.values())
         reads: defaultdict[str, dict[int, Read]] = defaultdict(dict)
         for reader, survey in surveys.items():
             for name, read in survey.reads.items():
@@ -116,6 +120,10 @@ class ClusterEngine(PartialEngine):
             self._note(self.team.everyone, self.team.ask(self.team.everyone, "report"))
 
     def describe(self, node: Node) -> str:
+        if node in self.hosted:
+            return super().describe(node)
+        if self.monitor.recovering:
+            raise StreamDmError("The engine is recovering. Try again in a moment.")
         texts = self.team.ask(self.team.everyone, "describe", self.plan.nodes.index(node))
         return "\n\n".join(filter(None, texts))
 

@@ -16,14 +16,13 @@ from stream_dm.runtime.reading import Input
 
 # Every reader answers every survey, so one that has no rows may keep the others waiting this long.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.001, 0.05
-_FIRST_WAIT = 2.0
 _LONGEST_TAKE = 0.5
 
 
 class ClusterInput(Input):
     def __init__(self, engine: ClusterEngine) -> None:
         self._engine = engine
-        self._wait = _FIRST_WAIT
+        self._wait = _SHORTEST_WAIT
         self._loading = any(stream.primary_key for stream in engine.plan.streams)
         self._paused: dict[str, frozenset[int]] = {}
         self._crowded: dict[str, bool] = {}
@@ -33,13 +32,19 @@ class ClusterInput(Input):
         self._more_to_come: defaultdict[str, dict[int, bool]] = defaultdict(dict)
 
     def start(self) -> None:
-        self._engine.team.ask_readers("start")
+        found = self._engine.team.ask_readers("start").values()
+        for name in self._engine.inlets:
+            if len({counts[name] for counts in found if name in counts}) > 1:
+                raise StreamDmError(
+                    f"The workers find different numbers of files for stream {name}. Every node must mount them at the "
+                    "same path. If one was added just now, run again."
+                )
 
     def take(self) -> dict[str, Arrival]:
         engine, deadline = self._engine, time.monotonic() + _LONGEST_TAKE
         while True:
             arrivals = engine.survey(
-                wait=min(self._wait, _LONGEST_WAIT) if self._loading else self._wait,
+                wait=self._wait,
                 only_tables=self._loading,
                 paused=self._paused,
                 crowded=any(self._crowded.values()),

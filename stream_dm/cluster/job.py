@@ -24,8 +24,8 @@ class Job:
 
     @staticmethod
     def of(program: Program, workers: int, state: str | None) -> "Job":
-        """With those of this process's variables that the SQL names."""
-        named = set(re.findall(r"\$\{(\w+)", program.text)) & os.environ.keys()
+        """With those of this process's variables that the SQL or the command line names."""
+        named = set(re.findall(r"\$\{(\w+)", f"{program.text} {program.overrides}")) & os.environ.keys()
         return Job(program, workers, state, environment={name: os.environ[name] for name in named})
 
     def plan(self) -> Plan:

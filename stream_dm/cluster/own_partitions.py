@@ -1,5 +1,6 @@
 """A source cut down to one reader's partitions. The others stay paused, which any connector can do."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
@@ -28,14 +29,16 @@ class OwnPartitions(Source):
         self._foreign = self._foreign_below(max(positions, default=0) + _MARGIN)
 
     def read(self, max_rows: int, timeout: float, paused: Collection[int]) -> Fetch:
+        deadline = time.monotonic() + timeout
         fetch = self._source.read(max_rows, timeout, self._foreign.union(paused))
         self.replayable = self._source.replayable
         if (known := max(fetch.statuses, default=-1) + 1) > self.known:
             self.known, self._foreign = known, self._foreign_below(known + _MARGIN)
+        if not (statuses := self._own(fetch.statuses)):
+            # A source may answer at once when all is paused, and an idle job would spin.
+            time.sleep(max(0.0, deadline - time.monotonic()))
         records = [self._own_records(batch) for batch in fetch.records]
-        return Fetch(
-            records, self._own(fetch.positions), self._own(fetch.statuses), self._own(fetch.lag), fetch.progress
-        )
+        return Fetch(records, self._own(fetch.positions), statuses, self._own(fetch.lag), fetch.progress)
 
     def reread(self, until: Mapping[int, Position]) -> Sequence[pa.RecordBatch]:
         return self._source.reread(until)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -29,6 +29,9 @@ from stream_dm.state.base import State, nest
 # Each reader numbers a step's rows from a multiple of this.
 _ORIGINS = 1 << 40
 
+# A read of each stream, and how many partitions each split stream has.
+_Taken: TypeAlias = tuple[Mapping[str, Arrival], Mapping[str, int]]
+
 
 @dataclass(frozen=True)
 class Orders:
@@ -36,6 +39,7 @@ class Orders:
 
     clocks: Mapping[str, int]
     newest: Mapping[str, Array]
+    walls: Mapping[str, Array]
     finished_step: int
     """Up to this one, no record will be asked for."""
     wait: float | None = None
@@ -64,6 +68,7 @@ class Survey:
     limits: Sequence[int]
     """For each clock, the place before which this reader holds as many rows as a step may take."""
     crowded: Sequence[bool]
+    held_bytes: Mapping[str, int]
     loading: bool
     doubts: Mapping[str, str]
     """By stream, why its records here do not seem to fit the declaration."""
@@ -79,7 +84,7 @@ class Reader(Host):
         plan, self._index = job.plan(), index
         dealings = {stream.name: Dealing.of(plan, stream, job.workers) for stream in plan.streams}
         owned = {name: partial(dealing.owned, index) for name, dealing in dealings.items()}
-        split = [stream for stream in plan.streams if dealings[stream.name].among > 1]
+        split = [stream for stream in plan.streams if dealings[stream.name].among > 1 and index < job.workers]
         self._split = {stream.name: OwnPartitions(stream.source, owned[stream.name]) for stream in split}
         plan = with_sources(plan, {name.lower(): own for name, own in self._split.items()} | dict(sources or {}))
         stage = stages_of(plan)[0]
@@ -89,7 +94,9 @@ class Reader(Host):
             inlet.owned = owned[name]
         self._inlets = {name: inlet for name, inlet in self._engine.inlets.items() if dealings[name].includes(index)}
         self._readers: Readers | None = None
-        self._replayed: tuple[list[codec.Record], Generator[Step, None, None]] | None = None
+        self._replayed: Generator[Step, None, None] | None = None
+        self._reread: _Taken | None = None
+        self._held_bytes: dict[str, int] = {}
         self._dead = self._new_dead_letters()
         self._released: dict[int, DeadLetters] = {}
 
@@ -98,13 +105,25 @@ class Reader(Host):
         self._readers = Readers(self._inlets.values(), step_rows, doubted, partly=self._split)
         self._forget_statuses()
 
-    def start(self) -> None:
+    def start(self) -> dict[str, int]:
+        """Returns how many partitions it finds in each split stream that is not live."""
         assert self._readers
         self._readers.start()
+        # A first read says where partitions start, and the state must have that from all readers or from none.
+        self._readers.wait_for_first_reads()
+        return {name: source.known for name, source in self._split.items() if not source.live}
 
-    def replay(self, entries: Sequence[codec.Record], state_id: str) -> None:
-        """From now on each survey takes the next of these, which hold this reader's reads alone."""
-        self._replayed = list(reversed(entries)), steps_of(entries, self._engine, state_id, threading.Event())
+    def replay(self, entries: Sequence[codec.Record], state_id: str, stop: threading.Event | None) -> None:
+        """The entries hold this reader's reads alone."""
+        self._replayed = steps_of(entries, self._engine, state_id, stop or threading.Event())
+
+    def reread(self, known: Mapping[str, int]) -> None:
+        """Gets the next entry's records for the next survey. If any reader fails here, none has taken a row in."""
+        assert self._replayed
+        step = next(self._replayed)
+        if step.first:
+            self._forget_statuses()
+        self._reread = step.arrivals, known
 
     def acknowledge(self, stream: str, positions: Mapping[int, Position]) -> None:
         if self._readers:
@@ -120,7 +139,8 @@ class Reader(Host):
                 reads[name] = self._take_in(self._inlets[name], arrival, known.get(name, 0), orders)
         clocks, readers = self._engine.clocks, self._readers
         limits, crowded = [clock.within_budget(END // 2) for clock in clocks], [clock.crowded() for clock in clocks]
-        return Survey(reads, limits, crowded, bool(readers and readers.loading), readers.doubts() if readers else {})
+        loading, doubts = (bool(readers.loading), readers.doubts()) if readers else (False, {})
+        return Survey(reads, limits, crowded, self._held_bytes, loading, doubts)
 
     def release(self, step: int, cuts: Mapping[str, tuple[int, Times]]) -> list[Report | Parcel]:
         """The second half: sends on each stream's rows before a place."""
@@ -130,6 +150,7 @@ class Reader(Host):
             inlet.stream: (inlet.release(*cuts[name], dead), inlet.released_partitions)
             for name, inlet in self._inlets.items()
         }
+        self._held_bytes = {name: inlet.held.size for name, inlet in self._inlets.items()}
         engine = self._engine
         parcels = self._share.step_streams(
             streams, lambda node, inputs: engine.run(node, inputs, partial(dead.reject, node.statement))
@@ -149,8 +170,8 @@ class Reader(Host):
         if self._readers:
             self._readers.close()
         if self._replayed:
-            self._replayed[1].close()
-        self._readers = self._replayed = None
+            self._replayed.close()
+        self._readers = self._replayed = self._reread = None
 
     def close(self) -> None:
         self.stop_reading({})
@@ -163,13 +184,9 @@ class Reader(Host):
         for inlet in self._inlets.values():
             inlet.watermarks.forget_statuses()
 
-    def _arrivals(self, orders: Orders) -> tuple[Mapping[str, Arrival], Mapping[str, int]]:
-        """With the number of partitions that each split stream has."""
-        if self._replayed:
-            entry, step = self._replayed[0].pop(), next(self._replayed[1])
-            if step.first:
-                self._forget_statuses()
-            return step.arrivals, {name: read["known"] for name, read in entry.facts["reads"].items()}
+    def _arrivals(self, orders: Orders) -> _Taken:
+        if self._reread:
+            return self._reread
         if not self._readers or orders.wait is None:
             return {}, {}
         for stream, positions in (orders.processed or {}).items():
@@ -180,7 +197,7 @@ class Reader(Host):
 
     def _take_in(self, inlet: Inlet, arrival: Arrival, known: int, orders: Orders) -> Read:
         name = inlet.stream.name
-        inlet.watermarks.learn_newest(orders.newest[name])
+        inlet.watermarks.go_on_from(orders.newest[name], int(orders.walls[name][self._index]))
         inlet.take_in(arrival, orders.clocks[name], self._dead)
         facts, records = arrival.journaled(inlet.stream.source)
         return Read(

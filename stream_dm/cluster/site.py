@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from stream_dm.cluster.crew import Crew, WorkerLost
 from stream_dm.cluster.engine import ClusterEngine
+from stream_dm.cluster.inline import InlineHand
 from stream_dm.cluster.input import ClusterInput
 from stream_dm.cluster.job import Job
 from stream_dm.cluster.team import Team
@@ -42,9 +43,13 @@ class ClusterSite(Site):
     ) -> Generator[Step, None, None]:
         team = self._team
         own = {reader: [_share_of(entry, reader) for entry in entries] for reader in team.readers}
-        team.crew.results([hand.call("replay", own[reader], state_id) for reader, hand in team.readers.items()])
+        readers = team.readers.items()
+        # An event cannot be sent to another process. There the crew stops waiting instead.
+        stops = {reader: stop for reader, hand in readers if isinstance(hand, InlineHand)}
+        team.crew.results([hand.call("replay", own[reader], state_id, stops.get(reader)) for reader, hand in readers])
         try:
-            for entry in entries:
+            for number, entry in enumerate(entries):
+                team.crew.results([hand.call("reread", _known(own[reader][number])) for reader, hand in readers])
                 yield Step(self.engine.survey(), Ending(entry.facts["ending"]), entry.facts["first"])
         finally:
             with suppress(WorkerLost):
@@ -54,9 +59,13 @@ class ClusterSite(Site):
         engine = self.engine
         with suppress(WorkerLost):
             for node, counters in engine.monitor.nodes.items():
-                if node.kind == "model" and engine.plan.inspections:
+                if node.kind == "model" and engine.plan.inspections and not engine.monitor.recovering:
                     counters.description = engine.describe(node)
             self._team.ask(self._team.everyone, "close")
+
+
+def _known(entry: codec.Record) -> dict[str, int]:
+    return {name: read["known"] for name, read in entry.facts["reads"].items()}
 
 
 def _share_of(entry: codec.Record, reader: int) -> codec.Record:

@@ -42,7 +42,7 @@ class RayVenue(Venue):
 
             self.crew = crew = RayCrew(0 if self._address == LOCAL else _CPUS_FOR_AN_ACTOR, stop)
             try:
-                self._until_done(attempt)
+                self._until_done(attempt, stop)
             finally:
                 with suppress(RayError):
                     crew.relay_logs(wait=1.0)
@@ -56,12 +56,15 @@ class RayVenue(Venue):
         self._reads_standard_input = any(stream.url == "-" for stream in plan.streams)
         return ClusterSite(program, plan, workers, self.state, self.crew)
 
-    def _until_done(self, attempt: Callable[[], None]) -> None:
+    def _until_done(self, attempt: Callable[[], None], stop: threading.Event) -> None:
         losses: list[float] = []
         while True:
             try:
                 return attempt()
             except WorkerLost as loss:
+                if stop.is_set():
+                    log.warning("%s Stopping without a new checkpoint.", loss)
+                    return None
                 losses = [*(at for at in losses if at > time.monotonic() - _WITHIN_SECONDS), time.monotonic()]
                 if not self.state:
                     raise StreamDmError(f"{loss} With --state, a run goes on after that.") from None

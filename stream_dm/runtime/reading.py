@@ -100,6 +100,11 @@ class Readers(Input):
         for reader in self._readers.values():
             reader.start()
 
+    def wait_for_first_reads(self) -> None:
+        """Of the streams that are read in part."""
+        with self._changed:
+            self._changed.wait_for(lambda: all(self._readers[name].ready for name in self._partly))
+
     def take(self, seconds: float = _QUIET_TICK * 2, only_tables: bool = False) -> dict[str, Arrival]:
         """Until every table is loaded, only tables are taken."""
         wanted = {

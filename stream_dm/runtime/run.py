@@ -81,7 +81,7 @@ class Run:
         self._started = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self._is_backtest = backtest.is_backtest(program)
         self._file = backtest.isolated(program, self._folder(name), HOME / name)
-        waits = options.serves or bool(backtest.live_streams(program))
+        waits = not options.venue.workers and (options.serves or bool(backtest.live_streams(program)))
         plan = self._compile(self._file, may_be_idle=waits and not options.until_end and not self._is_backtest)
         self.control = Control(self._file, Engine(plan), spread=options.venue.workers > 0)
         self._unused: Engine | None = self.engine

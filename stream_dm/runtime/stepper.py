@@ -66,7 +66,12 @@ class Stepper:
         while self._begun and (len(self._begun) > leave or self._begun[0][1].ready()):
             step, pending, computed = self._begun.popleft()
             started = time.perf_counter()
-            outputs = pending.outputs()
+            try:
+                outputs = pending.outputs()
+            except BaseException:
+                # Later steps may have come through, but their output would follow a gap.
+                self._begun.clear()
+                raise
             self._unsaved_work += time.perf_counter() - started
             self.delivery.submit(replace(computed, outputs=outputs))
             self.on_step(self._engine, step, outputs)
@@ -89,7 +94,7 @@ class Stepper:
             due = self._unsaved_work > _REPLAY_SECONDS or (self._unsaved_rows and waited > _LONGEST_WAIT_SECONDS)
             due &= waited * _SHARE_OF_TIME > self.delivery.checkpoint_seconds
         if due and self._room is None:
-            size = sum(counters.state_bytes for counters in self._engine.monitor.nodes.values())
+            size = sum(self._engine.monitor.nodes[node].state_bytes for node in self._engine.hosted)
             self._room = _TOUCHER.submit(lambda: np.ones(size if size > _LARGE_STATE else 0, np.uint8))
         if self._room is not None and self._room.done():
             self._room = None

@@ -109,9 +109,9 @@ class Watermarks:
     def newest_times(self) -> Array:
         return self._newest.copy()
 
-    def learn_newest(self, times: Array) -> None:
-        """Takes the `newest_times` of partitions that are read elsewhere."""
-        np.maximum(self._newest, times, out=self._newest)
+    def go_on_from(self, newest_times: Array, wall: int) -> None:
+        """For a cluster's reader. The driver keeps these, and when each partition was heard, for its checkpoint."""
+        self._newest[:], self.wall, self.table[:, HEARD] = newest_times, wall, BEGINNING
 
     def absorb(self, snapshot: State, partitions: Array) -> None:
         """Takes these partitions from the snapshot of their reader. One that no reader has told of is out of reach."""
@@ -119,7 +119,7 @@ class Watermarks:
         self.table[partitions] = snapshot["partitions"][partitions]
         self.table[partitions, HEARD] = heard
         self.table[self.table[:, STATUS] == _UNKNOWN, STATUS] = Status.UNREACHABLE
-        self.learn_newest(snapshot["newest"])
+        np.maximum(self._newest, snapshot["newest"], out=self._newest)
 
     def forget_statuses(self) -> None:
         self.table[:, STATUS] = _UNKNOWN

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from stream_dm.errors import StreamDmError
-from tests.cluster.venues import OnCrew, ray_crew
+from tests.cluster.venues import OnCrew, ray_crew, write_payments
 from tests.running import at, read_lines, run, write_lines
 from tests.runtime import payments
 from tests.sql import harness
@@ -65,12 +65,6 @@ def test_a_case_through_crashes_with_other_numbers_of_workers(query):
     harness.by_stream_dm(query, venue=OnCrew(rng.choice([0, 2])), **options)
     assert harness.answer() == whole
     assert sorted(map(str, read_lines("dead.jsonl"))) == sorted(map(str, read_lines("whole.jsonl")))
-
-
-def write_payments(files=3):
-    rows = list(payments.payments(0, 900))
-    for number in range(files):
-        write_lines(f"in{number}.jsonl", rows[number::files])
 
 
 def counts(monitor):

@@ -7,6 +7,8 @@ from stream_dm.cluster.connection import LOCAL, connected
 from stream_dm.cluster.inline import InlineCrew
 from stream_dm.cluster.site import ClusterSite
 from stream_dm.runtime.site import Venue
+from tests.running import write_lines
+from tests.runtime.payments import payments
 
 
 class OnCrew(Venue):
@@ -25,3 +27,9 @@ def ray_crew():
         from stream_dm.cluster.actors import RayCrew
 
         yield RayCrew(0, threading.Event())
+
+
+def write_payments(files=3, count=900):
+    rows = list(payments(0, count))
+    for number in range(files):
+        write_lines(f"in{number}.jsonl", rows[number::files])
