@@ -73,6 +73,8 @@ QUERIES = {
     "join to a window": f"{COUNTS} SELECT id, c FROM s ASOF LEFT JOIN b ON s.k = b.k AND s.ts >= b.window_end",
     "window joined to rows": f"{COUNTS} SELECT id, c, a.g FROM a JOIN r ON a.k = r.k "
     "AND r.ts BETWEEN a.window_end - INTERVAL '9' SECOND AND a.window_end + INTERVAL '9' SECOND",
+    "backlog joined to a window": f"{COUNTS} SELECT id, c, b.k FROM s JOIN b ON s.g = b.g "
+    "AND b.window_end BETWEEN s.ts - INTERVAL '1' MINUTE AND s.ts + INTERVAL '1' MINUTE",
     "join after a single stage": "CREATE VIEW u AS SELECT * FROM s UNION ALL SELECT * FROM r; "
     f"SELECT s.id, r.id AS other FROM u AS s LEFT JOIN r ON s.k = r.k AND {NEAR}",
     "joins of joins": f"CREATE VIEW j AS SELECT s.id, s.g, s.ts, r.n FROM s LEFT JOIN r ON s.k = r.k AND {NEAR}; "
