@@ -42,9 +42,20 @@ class Scan(NamedTuple):
 
 
 def explain(tokens: Tokens, codes: Array, reasons: Mapping[int, str], kind: pa.DataType | None = None) -> Faults:
-    rows = np.flatnonzero(codes >= FAULT).tolist()
-    name = _type_name(kind) if rows and kind else ""
-    return {row: f": {tokens.quoted(row)} {reasons[codes[row]].replace('{type}', name)}." for row in rows}
+    rows = np.flatnonzero(codes >= FAULT)
+    if not len(rows):
+        return {}
+    name = _type_name(kind) if kind else ""
+    worded = {code: reason.replace("{type}", name) for code, reason in reasons.items()}
+    data = tokens.data.data
+    found = zip(*(part.tolist() for part in (rows, tokens.starts[rows], tokens.ends[rows], codes[rows])), strict=True)
+    return {row: f": {_quoted(data[start:end])} {worded[code]}." for row, start, end, code in found}
+
+
+def _quoted(value: memoryview) -> str:
+    """The start of a value, for a message."""
+    text = str(value[:60], "utf-8", "replace")
+    return repr(text + ".." if len(value) > 60 else text)
 
 
 def _type_name(kind: pa.DataType) -> str:

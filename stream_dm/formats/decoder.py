@@ -104,9 +104,8 @@ class Decoder:
                 missing = np.flatnonzero(~present(column) & (scan.codes == GOOD) & ~scan.deleted).tolist()
                 wrong = dict.fromkeys(missing, ": it is declared NOT NULL but has no value.") | wrong
             if wrong:
-                faults = {
-                    row: f"Column {name}{text}" for row, text in wrong.items() if scan.codes[row] == GOOD
-                } | faults
+                readable_rows = (scan.codes == GOOD).tolist()
+                faults = {row: f"Column {name}{text}" for row, text in wrong.items() if readable_rows[row]} | faults
         faults |= scan.faults
         if "_problem" in names and records.column("_problem").null_count < records.num_rows:
             problems = records.column("_problem")

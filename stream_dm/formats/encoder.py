@@ -1,16 +1,18 @@
 """Rows as messages. The bytes of a row depend on that row alone."""
 
-import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from json.encoder import encode_basestring
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_dm.columns import Array
+from stream_dm.columns import Array, present, values
 from stream_dm.errors import UsageError
+from stream_dm.formats.joining import Part, joined
+from stream_dm.formats.tokens import BACKSLASH, QUOTE, SPACE
 
 DELIMITERS = {"csv": ",", "tsv": "\t"}
 
@@ -18,6 +20,9 @@ _PIECE_ROWS = 8192
 _ENCODERS = ThreadPoolExecutor(2, "encode")
 
 _FORMULA = r"^(?:[\t\r]|\s*[=+\-@＝＋－＠])"  # noqa: RUF001
+_FORMULA_STARTS = np.isin(np.arange(256), list(b"\t\n\f\r =+-@\xef"))
+# Arrow writes a float with an exponent from here on.
+_LEAST_SCIENTIFIC = 10**10
 _PLAIN_NUMBER = r"^[+-]?[0-9]+(?:\.[0-9]+)?$"
 
 
@@ -35,11 +40,11 @@ def encode(rows: pa.RecordBatch, format: str, delimiter: str | None = None, end:
     if format == "json":
         parts = _members(rows.schema.names, rows.columns)
     elif format == "text":
-        parts = [as_text(rows.column(0))]
+        parts = [*_spelling(rows.column(0))]
     else:
         delimiter = delimiter or DELIMITERS[format]
-        parts = [part for column in rows.columns for part in (delimiter, _cells(column, delimiter))][1:]
-    return _joined(*parts, end, null="null" if format == "json" else "").cast(pa.binary())
+        parts = [part for column in rows.columns for part in (delimiter, *_cells(column, delimiter))][1:]
+    return joined([*parts, end], null="null" if format == "json" else "").view(pa.binary())
 
 
 def encode_lines(rows: pa.RecordBatch, format: str, delimiter: str | None = None) -> memoryview:
@@ -63,51 +68,12 @@ def header_line(schema: pa.Schema, format: str, delimiter: str | None = None) ->
 
 def as_text(column: pa.Array) -> pa.Array:
     """Values as they are spelled outside quotes; nested ones as JSON."""
-    kind, types = column.type, pa.types
-    if types.is_dictionary(kind):
-        return as_text(column.dictionary_decode())
-    if types.is_nested(kind):
-        return json_values(column)
-    if types.is_timestamp(kind):
-        # Arrow is much quicker without a zone.
-        spelled = column.cast(pa.timestamp("us"), safe=False).cast(pa.string())
-        spelled = pc.replace_substring(spelled, " ", "T")
-        return _joined(spelled, "Z") if kind.tz else spelled
-    if types.is_floating(kind):
-        return _floats(column)
-    if types.is_decimal(kind) and kind.scale > 6:
-        return _fixed_point(column)
-    if types.is_interval(kind):
-        return _intervals(column)
-    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        return _spelled_bytes(column)
-    if isinstance(kind, pa.BaseExtensionType):
-        return as_text(column.storage)
-    return column.cast(pa.string())
+    return _whole(_spelling(column))
 
 
 def json_values(column: pa.Array) -> pa.Array:
     """Each value as JSON; NULL stays NULL."""
-    kind, types = column.type, pa.types
-    if types.is_struct(kind):
-        objects = _joined(*_members(kind.names, column.flatten()), null="null")
-        return pc.if_else(column.is_valid(), objects, _scalar(None)) if column.null_count else objects
-    if types.is_map(kind):
-        return json_values(column.cast(pa.list_(pa.struct({"key": kind.key_type, "value": kind.item_type}))))
-    if types.is_nested(kind):
-        column = column.cast(pa.list_(kind.value_type))
-        offsets = np.zeros(len(column) + 1, np.int32)
-        np.cumsum(pc.list_value_length(column).fill_null(0).to_numpy(), out=offsets[1:])
-        items = json_values(column.flatten()).fill_null(_scalar("null"))
-        lists = pa.ListArray.from_arrays(offsets, items, mask=column.is_null())
-        return _joined("[", pc.binary_join(lists, _scalar(",")), "]")
-    text = as_text(column)
-    if types.is_floating(kind):
-        finite = pc.is_finite(column)
-        return pc.if_else(finite, text, _joined('"', text, '"')) if finite.false_count else text
-    if is_number(kind):
-        return text
-    return _joined('"', text if types.is_temporal(kind) else _escaped(text), '"')
+    return _whole(_json(column))
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -120,33 +86,79 @@ def _scalar(text: str | None) -> pa.Scalar:
     return pa.scalar(text, pa.string())
 
 
-def _joined(*parts: str | pa.Array, null: str | None = None) -> pa.Array:
-    """The parts side by side. A NULL part is written as `null`, or without that makes the result NULL."""
-    options = None if null is None else pc.JoinOptions("replace", null)
-    arguments = [_scalar(part) if isinstance(part, str) else part for part in (*parts, "")]
-    return pc.call_function("binary_join_element_wise", arguments, options)
+def _whole(parts: Sequence[Part]) -> pa.Array:
+    return joined(parts) if len(parts) > 1 or parts[0].before or parts[0].after else parts[0].text
 
 
-def _members(names: Sequence[str], columns: Sequence[pa.Array]) -> list[str | pa.Array]:
-    parts: list[str | pa.Array] = []
+def _spelling(column: pa.Array) -> list[Part]:
+    """Left in parts, so that a row is put together once. Only the first holds NULLs."""
+    kind, types = column.type, pa.types
+    if types.is_dictionary(kind):
+        return _spelling(column.dictionary_decode())
+    if types.is_nested(kind):
+        return _json(column)
+    if types.is_timestamp(kind):
+        return [Part(_timestamps(column), after="Z" if kind.tz else "")]
+    if types.is_floating(kind):
+        return _floats(column, quote="")
+    if types.is_decimal(kind) and kind.scale > 6:
+        return [Part(_fixed_point(column))]
+    if types.is_interval(kind):
+        return [Part(_intervals(column))]
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return [Part(_spelled_bytes(column))]
+    if isinstance(kind, pa.BaseExtensionType):
+        return _spelling(column.storage)
+    return [Part(column if kind == pa.string() else column.cast(pa.string()))]
+
+
+def _json(column: pa.Array) -> list[Part]:
+    kind, types = column.type, pa.types
+    if types.is_struct(kind):
+        objects = joined(_members(kind.names, column.flatten()), null="null")
+        return [Part(pc.if_else(column.is_valid(), objects, _scalar(None)) if column.null_count else objects)]
+    if types.is_map(kind):
+        return _json(column.cast(pa.list_(pa.struct({"key": kind.key_type, "value": kind.item_type}))))
+    if types.is_nested(kind):
+        column = column.cast(pa.list_(kind.value_type))
+        offsets = np.zeros(len(column) + 1, np.int32)
+        np.cumsum(pc.list_value_length(column).fill_null(0).to_numpy(), out=offsets[1:])
+        items = json_values(column.flatten()).fill_null(_scalar("null"))
+        lists = pa.ListArray.from_arrays(offsets, items, mask=column.is_null())
+        return [Part(pc.binary_join(lists, _scalar(",")), "[", "]")]
+    if types.is_floating(kind):
+        return _floats(column, quote='"')
+    if is_number(kind):
+        return _spelling(column)
+    if types.is_temporal(kind):
+        return [Part(text, '"', after + '"') for text, _, after in _spelling(column)]
+    return [Part(_escaped(as_text(column)), '"', '"')]
+
+
+def _members(names: Sequence[str], columns: Sequence[pa.Array]) -> list[str | Part]:
+    parts: list[str | Part] = []
     for name, column in zip(names, columns, strict=True):
-        parts += [("," if parts else "{") + json.dumps(name, ensure_ascii=False) + ":", json_values(column)]
+        parts += [("," if parts else "{") + encode_basestring(name) + ":", *_json(column)]
     return [*parts, "}"]
+
+
+def _offsets_of(text: pa.Array) -> Array:
+    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
 
 
 def _bytes_of(text: pa.Array) -> Array:
     if not len(text):
         return np.empty(0, np.uint8)
-    offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
-    return np.frombuffer(text.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+    offsets = _offsets_of(text)
+    return np.frombuffer(text.buffers()[2] or bytearray(), np.uint8)[offsets[0] : offsets[-1]]
 
 
 def _escaped(text: pa.Array) -> pa.Array:
     data = _bytes_of(text)
-    special = data[(data < 32) | (data == ord('"')) | (data == ord("\\"))]
+    special = data[(data < SPACE) | (data == QUOTE) | (data == BACKSLASH)]
     # The backslash is the highest, so it goes first.
-    for char in map(chr, np.unique(special)[::-1] if len(special) else ()):
-        text = pc.replace_substring(text, char, json.dumps(char)[1:-1])
+    for char in map(chr, np.flatnonzero(np.bincount(special))[::-1] if len(special) else ()):
+        text = pc.replace_substring(text, char, encode_basestring(char)[1:-1])
     return text
 
 
@@ -158,15 +170,32 @@ def _spelled_bytes(column: pa.Array) -> pa.Array:
         return pa.array(texts, pa.string())
 
 
-def _floats(column: pa.Array) -> pa.Array:
-    """The shortest spelling that reads back the same, with `.0` where it would look like an integer."""
-    text = column.cast(pa.string())
-    whole = pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))
-    if whole.true_count:
-        text = _joined(text, pc.if_else(whole, _scalar(".0"), _scalar("")))
-    if pc.is_finite(column).false_count:
-        text = pc.replace_substring(pc.replace_substring(text, "inf", "Infinity"), "nan", "NaN")
+def _timestamps(column: pa.Array) -> pa.Array:
+    # Arrow is much quicker without a zone.
+    text = column.cast(pa.timestamp("us"), safe=False).cast(pa.string())
+    # The text is new, so its spaces can be changed in place.
+    chars, spaces = _bytes_of(text), _offsets_of(text)[1:][present(text)] - len(" 00:00:00.000000")
+    chars[spaces[chars[spaces] == SPACE]] = ord("T")
     return text
+
+
+def _floats(column: pa.Array, quote: str) -> list[Part]:
+    """The shortest spelling that reads back the same, with `.0` where it would look like an integer.
+
+    `quote` goes around what is not finite.
+    """
+    text, numbers = column.cast(pa.string()), values(column, np.dtype(f"float{column.type.bit_width}").type)
+    if not np.isfinite(numbers).all():
+        for spelled, name in (("inf", "Infinity"), ("-inf", "-Infinity"), ("nan", "NaN")):
+            text = pc.if_else(pc.equal(text, _scalar(spelled)), _scalar(quote + name + quote), text)
+    with np.errstate(invalid="ignore"):
+        whole = (numbers == np.trunc(numbers)) & (np.abs(numbers) < np.float64(_LEAST_SCIENTIFIC)) & present(column)
+    if not whole.any():
+        return [Part(text)]
+    offsets = np.zeros(len(whole) + 1, np.int32)
+    np.cumsum(whole, out=offsets[1:])
+    buffers = [None, pa.py_buffer(2 * offsets), pa.py_buffer(b".0" * int(offsets[-1]))]
+    return [Part(text), Part(pa.Array.from_buffers(pa.string(), len(whole), buffers))]
 
 
 def _fixed_point(column: pa.Array) -> pa.Array:
@@ -176,7 +205,7 @@ def _fixed_point(column: pa.Array) -> pa.Array:
     signed = column.view(unscaled(kind.precision, 0)).cast(pa.string())
     digits = pc.ascii_lpad(pc.ascii_ltrim(signed, "-"), kind.scale + 1, "0")
     sign = pc.if_else(pc.starts_with(signed, "-"), _scalar("-"), _scalar(""))
-    return _joined(sign, pc.binary_replace_slice(digits, -kind.scale, -kind.scale, "."))
+    return joined([Part(sign), Part(pc.binary_replace_slice(digits, -kind.scale, -kind.scale, "."))])
 
 
 def _intervals(column: pa.Array) -> pa.Array:
@@ -187,16 +216,29 @@ def _intervals(column: pa.Array) -> pa.Array:
     return BatchQuery("SELECT v::VARCHAR FROM batch", batch.schema)(batch).column(0)
 
 
-def _cells(column: pa.Array, delimiter: str) -> pa.Array:
-    text, kind = as_text(column), column.type
+def _cells(column: pa.Array, delimiter: str) -> list[Part]:
+    kind = column.type
     is_plain = is_number(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
     if is_plain and delimiter in ",;\t|":
-        return text
-    if not is_plain and (formula := pc.match_substring_regex(text, _FORMULA)).true_count:
-        formula = pc.and_not(formula, pc.match_substring_regex(text, _PLAIN_NUMBER))
-        text = pc.if_else(formula, _joined("'", text), text)
+        return _spelling(column)
+    text = as_text(column) if is_plain else _defused(as_text(column))
+    chars = _bytes_of(text)
     # A spreadsheet may split at a delimiter other than ours.
-    needs_quotes = pc.match_substring_regex(text, rf'[",;\t\r\n\x{ord(delimiter):02x}]')
-    if not needs_quotes.true_count:
+    special = np.logical_or.reduce([chars == char for char in set(f'",;\t\r\n{delimiter}'.encode())])
+    if not special.any():
+        return [Part(text)]
+    offsets = _offsets_of(text)
+    filled = np.flatnonzero(np.diff(offsets))
+    needs_quotes = np.zeros(len(text), np.bool_)
+    needs_quotes[filled] = np.logical_or.reduceat(special, offsets[filled] - offsets[0])
+    quoted = joined([Part(pc.replace_substring(text, '"', '""'), '"', '"')])
+    return [Part(pc.if_else(needs_quotes, quoted, text))]
+
+
+def _defused(text: pa.Array) -> pa.Array:
+    """With an apostrophe before what a spreadsheet would take for a formula."""
+    chars = _bytes_of(text)
+    if not len(chars) or not _FORMULA_STARTS[chars.take(_offsets_of(text) - _offsets_of(text)[0], mode="clip")].any():
         return text
-    return pc.if_else(needs_quotes, _joined('"', pc.replace_substring(text, '"', '""'), '"'), text)
+    formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _PLAIN_NUMBER))
+    return pc.if_else(formula, joined([Part(text, "'")]), text)

@@ -63,6 +63,8 @@ _NULL = word("null")
 # NaN and Infinity are not JSON, but Python and Jackson write them.
 _WORDS = (_NULL, *map(word, ("true", "false", "nan", "infinity")))
 _ENDS_PLAIN_TEXT = np.array([char < SPACE or char in (QUOTE, BACKSLASH) for char in range(256)])
+_CASELESS = np.array([char | 32 if char < 128 else 128 for char in range(256)])
+_HASH_FACTOR = 0x5BD1E995
 
 
 class Names(NamedTuple):
@@ -70,6 +72,10 @@ class Names(NamedTuple):
 
     spellings: Array
     bounds: Array
+    slots: Array
+    """A hash table of the fields' numbers, -1 where it is empty."""
+    lengths: int
+    """A bit for each length of name, modulo 32, by which most other keys are passed over without a hash."""
 
 
 def names_of(names: Sequence[str]) -> Names:
@@ -79,7 +85,22 @@ def names_of(names: Sequence[str]) -> Names:
     text = "".join(names)
     lower, upper = ("".join(recased(char, case(char)) for char in text) for case in (str.lower, str.upper))
     spellings = np.array([list(spelling.encode()) for spelling in (text, lower, upper)], np.uint8)
-    return Names(spellings, np.cumsum([0, *(len(name.encode()) for name in names)], dtype=np.int64))
+    sizes = [len(name.encode()) for name in names]
+    slots = np.full(4 << len(names).bit_length(), -1, np.int64)
+    for field, name in enumerate(names):
+        slot = _hash(name.encode())
+        while slots[slot % len(slots)] >= 0:
+            slot += 1
+        slots[slot % len(slots)] = field
+    return Names(spellings, np.cumsum([0, *sizes], dtype=np.int64), slots, sum({1 << size % 32 for size in sizes}))
+
+
+def _hash(name: bytes) -> int:
+    """As `_field` has it. No kernel may run while a plan is built."""
+    hashed = 0
+    for char in name:
+        hashed = (hashed + int(_CASELESS[char])) * _HASH_FACTOR & 0xFFFFFFFF
+    return hashed >> 12
 
 
 def find_fields(objects: Tokens, names: Names) -> tuple[list[Tokens], Array]:
@@ -259,13 +280,20 @@ def _spells(text: Array, start: int, end: int, names: Names, field: int, one: in
 
 @inline
 def _field(text: Array, start: int, end: int, names: Names, expected: int) -> int:
-    """Which field a key names, or -1. Keys mostly come in the declared order, so the search starts there."""
-    count = len(names.bounds) - 1
-    for tried in range(expected, expected + count):
-        field = tried if tried < count else tried - count
-        if _spells(text, start, end, names, field, 1, 2):
+    """Which field a key names, or -1. Keys mostly come in the declared order, so that one is tried first."""
+    if expected < len(names.bounds) - 1 and _spells(text, start, end, names, expected, 1, 2):
+        return expected
+    if not names.lengths >> ((end - start) & 31) & 1:
+        return -1
+    hashed = 0
+    for position in range(start, end):
+        hashed = (hashed + _CASELESS[np.uint64(byte(text, position))]) * _HASH_FACTOR & 0xFFFFFFFF
+    slot = hashed >> 12
+    while True:
+        field: int = names.slots[slot & (len(names.slots) - 1)]
+        if field < 0 or _spells(text, start, end, names, field, 1, 2):
             return field
-    return -1
+        slot += 1
 
 
 @inline

@@ -35,12 +35,6 @@ class Tokens(NamedTuple):
     ends: Array
     kinds: Array
 
-    def quoted(self, index: int) -> str:
-        """The start of one value, for a message."""
-        start, end = int(self.starts[index]), int(self.ends[index])
-        text = self.data[start : min(end, start + 60)].tobytes().decode(errors="replace")
-        return repr(text + ".." if end - start > 60 else text)
-
 
 def readable(buffer: object) -> Array:
     """Bytes as the one array type that the kernels are compiled for."""

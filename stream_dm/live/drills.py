@@ -106,6 +106,10 @@ def drive_kafka() -> None:
             decode(messages.batch(rows, 1 << 16, compression, Stamp())[0], 0)
 
 
+def drive_encoder() -> None:
+    encode(pa.record_batch({"number": [1]}), "json")
+
+
 def drive_avro_writer() -> None:
     avro.encode(pa.record_batch({"number": [1], "text": ["a"]}), 1)
 

@@ -79,7 +79,7 @@ def _drills(program: Program, names: Collection[str] | None) -> Iterator[Callabl
     clients += [end.sink for end in plan.destinations if chosen(end.name)]
     if any(type(client).__module__.startswith("stream_dm_connectors.kafka.") for client in clients):
         yield drills.drive_kafka
-    # No other encoder has a kernel.
+    yield drills.drive_encoder
     if any(chosen(end.name) and "schema_registry" in program.settings(end.name.lower()) for end in plan.destinations):
         yield drills.drive_avro_writer
 

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -166,3 +167,12 @@ def test_building_a_decoder_imports_no_numba():
         "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_many_fields_are_found_in_any_order_and_case():
+    names = [f"{stem}_{number}" for stem in ("field", "größe", "ключ") for number in range(70)]
+    order = random.Random(1).sample(range(len(names)), len(names))
+    message = {names[at].upper().replace("SS", "ß"): at for at in order} | {"field_99": -1}
+    schema = pa.schema(dict.fromkeys(names, pa.int64()))
+    rows = decode(schema, [json.dumps(message, ensure_ascii=False).encode()])
+    assert rows == [{name: at for at, name in enumerate(names)}]

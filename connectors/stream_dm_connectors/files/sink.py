@@ -44,12 +44,13 @@ class FileSink(Sink):
         self._options = options
         self._format = format_of(str(self.path), options.format)
         check_format(schema, self._format)
-        self._header = header_line(schema, self._format, options.delimiter)
+        self._schema = schema
         self._compressed = is_gzip(self.path)
         self._last_repeated_step = 0
 
     def open(self, resume: Resume) -> None:
         file, options = self._file, self._options
+        self._header = header_line(self._schema, self._format, options.delimiter)
         self._last_repeated_step = resume.last_step
         # No error, as a backtest or --to may point a rolling sink at a text file.
         if options.rolls:

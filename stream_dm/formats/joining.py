@@ -1,0 +1,95 @@
+"""Columns of text side by side. Arrow's own join takes several times as long, most of it for the fixed text."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stream_dm.columns import Array
+from stream_dm.errors import StreamDmError
+from stream_dm.formats.tokens import readable
+from stream_dm.jit import inline, kernel
+
+# Bytes are copied a word at a time, so every buffer has this many to spare at its end.
+_WORD = 8
+
+
+class Part(NamedTuple):
+    """A text column, with what goes around each value that is not NULL."""
+
+    text: pa.Array
+    before: str = ""
+    after: str = ""
+
+
+def joined(parts: Sequence[str | Part], null: str | None = None) -> pa.Array:
+    """A NULL value is written as `null`, or without that makes the result NULL."""
+    columns, fixed, waiting = [], [], ""
+    for part in parts:
+        if isinstance(part, str):
+            waiting += part
+            continue
+        columns.append(part.text)
+        own, next_ones = (part.after, "") if part.text.null_count else ("", part.after)
+        fixed += [waiting + part.before, own, waiting + (null or "")]
+        waiting = next_ones
+    rows, (fixed_text, row_bytes) = len(columns[0]), _fixed_text((*fixed, waiting))
+    # A kernel takes a set number of arrays, so it gets them all as one.
+    whole = pa.concat_arrays([fixed_text, *columns, _padding()])
+    bitmap, bounds, chars = whole.buffers()
+    size = chars.size + rows * row_bytes
+    if size >= 2**31:
+        raise StreamDmError("The text of one step's rows is over 2 GiB. Run with a smaller --step-rows.")
+    out, offsets, valid = pa.allocate_buffer(size), np.empty(rows + 1, np.int32), np.empty(rows, np.bool_)
+    given = readable(chars), readable(bounds).view(np.int32), readable(bitmap if whole.null_count else None)
+    _join(*given, len(columns), null is None, np.frombuffer(out, np.uint8), offsets, valid)
+    validity = pa.py_buffer(np.packbits(valid, bitorder="little")) if whole.null_count and null is None else None
+    return pa.Array.from_buffers(pa.string(), rows, [validity, pa.py_buffer(offsets), out[: offsets[-1]]])
+
+
+@lru_cache(maxsize=1024)
+def _fixed_text(texts: tuple[str, ...]) -> tuple[pa.Array, int]:
+    """Three for each column (before a value, after it, and for a NULL) and the row's end; and their most bytes."""
+    sizes = [len(text.encode()) for text in texts]
+    longest = (max(sizes[at] + sizes[at + 1], sizes[at + 2]) for at in range(0, len(sizes) - 1, 3))
+    return pa.array(texts, pa.string()), sum(longest) + sizes[-1]
+
+
+def _padding() -> pa.Array:
+    return _fixed_text((" " * _WORD,))[0]
+
+
+@inline
+def _copy(chars: Array, bounds: Array, index: int, out: Array, at: int) -> int:
+    start, end = np.uint64(bounds[np.uint64(index)]), np.uint64(bounds[np.uint64(index + 1)])
+    target, after = np.uint64(at), at + np.int64(end - start)
+    while start < end:
+        # The compiler makes one load of the first loop, and one store of the second.
+        word = np.uint64(0)
+        for place in range(_WORD):
+            word |= np.uint64(chars[start + np.uint64(place)]) << np.uint64(8 * place)
+        for place in range(_WORD):
+            out[target + np.uint64(place)] = word >> np.uint64(8 * place)
+        start, target = start + np.uint64(_WORD), target + np.uint64(_WORD)
+    return after  # type: ignore[return-value]
+
+
+@kernel
+def _join(
+    chars: Array, bounds: Array, bitmap: Array, columns: int, strict: bool, out: Array, offsets: Array, valid: Array
+) -> None:
+    at = offsets[0] = 0
+    for row in range(len(valid)):
+        index, complete = 3 * columns + 1 + row, True
+        for column in range(columns):
+            if len(bitmap) == 0 or bitmap[index >> 3] >> (index & 7) & 1:
+                at = _copy(chars, bounds, 3 * column, out, at)
+                at = _copy(chars, bounds, index, out, at)
+                at = _copy(chars, bounds, 3 * column + 1, out, at)
+            else:
+                at, complete = _copy(chars, bounds, 3 * column + 2, out, at), False
+            index += len(valid)
+        at = _copy(chars, bounds, 3 * columns, out, at) if complete or not strict else offsets[row]
+        offsets[row + 1], valid[row] = at, complete
