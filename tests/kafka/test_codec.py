@@ -102,10 +102,14 @@ def test_keys_are_placed_by_murmur2(keys, partitions):
     }
 
 
-@given(st.binary(max_size=200), st.integers(0, 20))
-def test_checksum_equals_the_librarys(data, start):
-    start, array = min(start, len(data)), np.frombuffer(data, np.uint8)
-    assert record_kernels.crc32c(array, start, len(data), record_kernels.crc_tables()) == crc32c(data[start:])
+@given(st.lists(st.integers(0, 300_000), min_size=1, max_size=4), st.data())
+def test_a_flipped_bit_in_any_batch_is_found(sizes, data):
+    batches = [bytearray(library_batch(at, [(0, 1, None, bytes(size), [])])) for at, size in enumerate(sizes)]
+    assert decode(b"".join(batches), 0).records.num_rows == len(sizes)
+    damaged = data.draw(st.sampled_from(batches))
+    damaged[data.draw(st.integers(17, len(damaged) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    with pytest.raises(ValueError, match=r"checksum|impossible header"):
+        decode(b"".join(batches), 0)
 
 
 @given(st.lists(st.tuples(st.integers(-1, 2), st.sampled_from(["write", "commit", "abort"]))), st.data())

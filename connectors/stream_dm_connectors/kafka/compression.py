@@ -17,7 +17,6 @@ from stream_dm_connectors.kafka.settings import Compression
 NAMES: tuple[str, ...] = get_args(Compression)
 
 _COMPRESSORS = {
-    "none": bytes,
     "gzip": lambda records: codec.gzip_encode(records, compresslevel=6),
     "snappy": codec.snappy_encode,
     "lz4": codec.lz4_encode,
@@ -26,9 +25,8 @@ _COMPRESSORS = {
 _JAVA_SNAPPY_MAGIC, _JAVA_SNAPPY_HEADER_BYTES = b"\x82SNAPPY\x00", 16
 
 
-def compress(name: Compression, records: bytes) -> bytes:
-    compressed: bytes = _COMPRESSORS[name](records)
-    return compressed
+def compress(name: Compression, records: memoryview) -> bytes | memoryview:
+    return records if name == "none" else _COMPRESSORS[name](bytes(records))
 
 
 def decompress(name: str, payloads: Array, bounds: Array, limit: int) -> Array | None:

@@ -5,10 +5,12 @@ import socket
 import ssl
 from typing import Any
 
+import pyarrow as pa
 from kafka import errors
 from kafka.net.connection import KafkaConnection
 from kafka.net.inet import create_connection
 from kafka.net.transport import KafkaSSLTransport, KafkaTCPTransport
+from kafka.protocol.parser import KafkaProtocol
 
 from stream_dm.connector import Unavailable
 from stream_dm.errors import StreamDmError
@@ -17,6 +19,7 @@ from stream_dm_connectors.kafka.settings import Address, ClientSettings
 _MAX_RESPONSE_BYTES = 256 * 2**20
 _RECEIVE_BYTES = 2**20
 _TLS_RECORD_BYTES = 2**14
+_SIZE_BYTES = 4
 _SOCKET_OPTIONS = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1), (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
 
 # These log every retry, and at debug level every byte sent, passwords included.
@@ -47,6 +50,53 @@ class _LargeReads:
         except OSError as error:
             problem = None if filled else errors.KafkaConnectionError(error)
         return self._received[:filled], problem
+
+
+class _Frame:
+    """One answer, with the calls by which the library reads it."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes, self._filled, self._at = memoryview(pa.allocate_buffer(size)).cast("B"), 0, 0
+
+    @property
+    def full(self) -> bool:
+        return self._filled == len(self._bytes)
+
+    def fill(self, data: memoryview) -> memoryview:
+        """Takes what fits, and returns the rest."""
+        taken = data[: len(self._bytes) - self._filled]
+        self._bytes[self._filled : self._filled + len(taken)] = taken
+        self._filled += len(taken)
+        return data[len(taken) :]
+
+    def read(self, size: int | None = None) -> bytes | memoryview:
+        part = self._bytes[self._at :][:size]
+        self._at += len(part)
+        return part if size is None else bytes(part)
+
+    def seek(self, at: int) -> None:
+        self._at = at
+
+
+class _Parser(KafkaProtocol):  # type: ignore[misc]
+    """The library copies an answer five times, each into new pages, which takes longer than decoding its JSON."""
+
+    def __init__(self, library: Any) -> None:
+        vars(self).update(vars(library))
+        self._frame, self._in_body = _Frame(_SIZE_BYTES), False
+
+    def receive_bytes(self, data: memoryview) -> list[Any]:
+        responses = []
+        while data:
+            data, size = self._frame.fill(data), _SIZE_BYTES
+            if not self._frame.full:
+                break
+            if self._in_body:
+                responses.append(self._process_response(self._frame))
+            else:
+                self._validate_frame_size(size := int.from_bytes(self._frame.read(), signed=True))
+            self._frame, self._in_body = _Frame(size), not self._in_body
+        return responses
 
 
 class _PlainTransport(_LargeReads, KafkaTCPTransport):  # type: ignore[misc]
@@ -100,6 +150,7 @@ async def connect(net: Any, address: Address, settings: ClientSettings, tls: ssl
         await transport.handshake()
         connection.connection_made(transport)
         await connection.initialize()
+        connection.parser = _Parser(connection.parser)
         return await connection
     except (errors.KafkaError, OSError, ValueError) as error:
         raise _explain(error, address, settings, answered=transport is not None) from None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from crc32c import crc32c
 
 from stream_dm.columns import TIMESTAMP, Array, empty_rows
 from stream_dm_connectors.kafka import compression
@@ -30,7 +31,9 @@ def decode(fetched: bytes, offset: int, aborted: Iterable[tuple[int, int]] = ())
     data = np.frombuffer(fetched, np.uint8)
     transactions = np.array([(*pair, 0) for pair in sorted(aborted)], np.int64).reshape(-1, 3)
     table = np.empty((len(data) // kernels.HEADER_BYTES, kernels.BATCH_FIELDS), np.int64)
-    count, next_offset = kernels.scan_batches(data, offset, transactions, kernels.crc_tables(), table)
+    count, next_offset, size, crc = kernels.scan_batches(data, offset, transactions, kernels.crc_tables(), table)
+    if crc32c(data[:size]) != crc:
+        raise ValueError("a batch does not match its checksum")
     if not count:
         return Decoded(empty_rows(SCHEMA), next_offset)
     batches, stopped_at, limit = table[:count], None, _DECOMPRESSED_BYTES
@@ -97,5 +100,5 @@ def _gather(data: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
 
 def _array(kind: pa.DataType, negative_if_null: Array, *buffers: Array) -> pa.Array:
     valid = negative_if_null >= 0
-    bitmap = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    bitmap = None if np.count_nonzero(valid) == len(valid) else pa.py_buffer(np.packbits(valid, bitorder="little"))
     return pa.Array.from_buffers(kind, len(valid), [bitmap, *map(pa.py_buffer, buffers)])

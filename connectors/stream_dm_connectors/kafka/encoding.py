@@ -59,18 +59,19 @@ class Messages:
     def batch(self, rows: Array, limit: int, codec: Compression, stamp: Stamp) -> tuple[bytes, int]:
         """A batch of the first `rows`, and their count: `limit` bytes before compression, or one row."""
         first = self.sizes[rows[0]] + kernels.MAX_RECORD_OVERHEAD
-        out = np.empty(max(limit - kernels.HEADER_BYTES, first), np.uint8)
+        out = np.frombuffer(pa.allocate_buffer(max(limit - kernels.HEADER_BYTES, first)), np.uint8)
         rows = rows[:1] if limit - kernels.HEADER_BYTES < first else rows
         count, size = kernels.write_records(
             rows, self._keyed, self._key_bounds, self._keys, self._bounds, self._values, out
         )
-        records = compression.compress(codec, out[:size].tobytes())
+        records = compression.compress(codec, out[:size].data)
         attributes = compression.NAMES.index(codec) | (kernels.TRANSACTIONAL if stamp.producer >= 0 else 0)
         # Not the event time: retention would delete old rows at once, and brokers refuse times far ahead.
         now = time.time_ns() // 1_000_000
         header = _CHECKED.pack(attributes, count - 1, now, now, *stamp, count)
         length = kernels.HEADER_BYTES - 12 + len(records)
-        return _PREFIX.pack(0, length, -1, 2, crc32c(records, crc32c(header))) + header + records, count
+        prefix = _PREFIX.pack(0, length, -1, 2, crc32c(records, crc32c(header)))
+        return b"".join((prefix, header, records)), count
 
 
 def _buffers(column: pa.Array) -> tuple[Array, Array]:

@@ -24,37 +24,40 @@ NO_TIME = -1
 BASE_OFFSET, LAST_OFFSET, START, END, ATTRIBUTES, COUNT, TIME = range(7)
 BATCH_FIELDS = 7
 
+_UNCHECKED_BYTES = 21
 _MAX_MILLIS = 253_402_300_799_999  # the end of the year 9999
 _MURMUR_SEED, _MURMUR_MIX, _LOW_32 = 0x9747B28C, 0x5BD1E995, 0xFFFFFFFF
 
 
 @cache
 def crc_tables() -> Array:
-    """CRC-32C of each byte followed by 0 to 15 zeros, to take 16 bytes at a time."""
-    first = np.arange(256, dtype=np.uint32)
+    """For n from 0 to 31, what 2**n zero bytes make of each byte of a CRC-32C."""
+    words = np.arange(256, dtype=np.uint32) << np.arange(0, 32, 8, dtype=np.uint32)[:, None]
     for _ in range(8):
-        first = (first >> 1) ^ ((first & 1) * np.uint32(0x82F63B78))
-    tables = [first]
-    for _ in range(15):
-        tables.append((tables[-1] >> 8) ^ first[tables[-1] & 0xFF])
-    return np.concatenate(tables)
+        words = (words >> 1) ^ ((words & 1) * np.uint32(0x82F63B78))
+    tables = [words]
+    for _ in range(31):
+        last = tables[-1]
+        tables.append(np.bitwise_xor.reduce([last[byte][last >> 8 * byte & 0xFF] for byte in range(4)]))
+    return np.stack(tables)
 
 
-@kernel
-def crc32c(data: Array, start: int, end: int, tables: Array) -> int:
-    crc = _LOW_32
-    whole = (end - start) // 16
-    for block in range(whole):
-        at = start + 16 * block
-        mixed = 0
-        for i in range(4, 16):
-            mixed ^= tables[np.uint64(256 * (15 - i) + data[np.uint64(at + i)])]
-        for i in range(4):
-            mixed ^= tables[np.uint64(256 * (15 - i) + (data[np.uint64(at + i)] ^ (crc >> 8 * i) & 0xFF))]
-        crc = mixed
-    for at in range(start + 16 * whole, end):
-        crc = tables[(crc ^ data[at]) & 0xFF] ^ (crc >> 8)
-    return crc ^ _LOW_32
+@inline
+def _crc_after(crc: int, data: Array, start: int, end: int, tables: Array) -> int:
+    """Goes on from `crc` over the batch in `start:end`, taking its word for the part that its checksum covers."""
+    crc ^= _LOW_32
+    for at in range(start, start + _UNCHECKED_BYTES):
+        crc = tables[0, 0, (crc ^ data[at]) & 0xFF] ^ crc >> 8
+    crc ^= _LOW_32
+    covered, power = end - start - _UNCHECKED_BYTES, 0
+    while covered:
+        if covered & 1:
+            shifted = 0
+            for byte in range(4):
+                shifted ^= tables[power, byte, crc >> 8 * byte & 0xFF]
+            crc = shifted
+        covered, power = covered >> 1, power + 1
+    return crc ^ _big_endian(data, start + 17, 4)
 
 
 @kernel
@@ -121,20 +124,24 @@ def _aborted_transaction(aborted: Array, producer: int, offset: int) -> int:
 
 
 @kernel
-def scan_batches(data: Array, offset: int, aborted: Array, tables: Array, batches: Array) -> tuple[int, int]:
+def scan_batches(data: Array, offset: int, aborted: Array, tables: Array, batches: Array) -> tuple[int, int, int, int]:
     """Lists the whole batches of committed records from `offset` on; returns their count and next offset.
+
+    It also returns the bytes that it passed, and the CRC-32C that these have if every batch is sound. So one call of
+    the library, which uses the processor's own instruction, checks any number of batches.
 
     `aborted` has sorted rows (producer, first offset, 0); the 0 becomes 1 at the transaction's marker.
     """
-    count = at = 0
+    count = at = crc = 0
     while at + 17 <= len(data):
         if data[at + 16] != 2:
             raise ValueError("a batch is damaged, or in a format older than Kafka 0.11")
         end = at + 12 + _big_endian(data, at + 8, 4)
         if end > len(data):
             break  # a fetch may end in the middle of a batch
-        if end < at + HEADER_BYTES or crc32c(data, at + 21, end, tables) != _big_endian(data, at + 17, 4):
-            raise ValueError("a batch does not match its checksum")
+        if end < at + HEADER_BYTES:
+            raise ValueError("a batch has an impossible header")
+        crc = _crc_after(crc, data, at, end, tables)
         base, attributes = _big_endian(data, at, 8), _big_endian(data, at + 21, 2)
         if not 0 <= base < 2**62 or attributes & COMPRESSION_BITS > 4:
             raise ValueError("a batch has an impossible header")
@@ -152,7 +159,7 @@ def scan_batches(data: Array, offset: int, aborted: Array, tables: Array, batche
             batches[count, TIME] = _big_endian(data, at + (35 if attributes & LOG_APPEND_TIME else 27), 8)
             count += 1
         offset, at = max(offset, last + 1), end
-    return count, offset
+    return count, offset, at, crc
 
 
 @kernel

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from stream_dm.columns import concat_rows
 from stream_dm.connector import Fetch, Position, Source, Status, Unavailable
 from stream_dm.errors import StreamDmError
 from stream_dm_connectors.kafka.cursor import HOW_TO_GO_ON, Cursor
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from stream_dm_connectors.kafka.client import Client
 
 _READ_BYTES = 32 * 2**20
+# Below this many rows a batch, copying them into one costs less than decoding and ordering each batch by itself.
+_SMALL_BATCH = 4096
 _OPEN_SECONDS = 3.0
 _REREAD_SECONDS = 10.0
 
@@ -158,7 +161,8 @@ class KafkaSource(Source):
         if taken:
             fetcher.taken_at = time.monotonic()
             fetcher.wake()
-        return [records for number in sorted(taken) for records in taken[number]]
+        batches = [records for number in sorted(taken) for records in taken[number]]
+        return [concat_rows(batches)] if max_rows - rows < _SMALL_BATCH * len(batches) else batches
 
     def _find_statuses(self) -> dict[int, Status]:
         fetcher, now = self._fetcher, time.monotonic()
