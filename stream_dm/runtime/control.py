@@ -1,6 +1,7 @@
 """What other threads may do with a run."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, wait
@@ -16,6 +17,7 @@ Observer: TypeAlias = Callable[[Engine, Step, Mapping[str, Output]], None]
 Edit: TypeAlias = Callable[[str, frozenset[str]], list[str]]
 
 _PATIENCE_SECONDS = 30.0
+_GLANCE_SECONDS = 0.1
 
 
 class Control:
@@ -71,8 +73,12 @@ class Control:
         done: Future[None] = Future()
         self._calls.append((function, done))
         self.wake()
-        if not wait([done], _PATIENCE_SECONDS).done and done.cancel():
-            raise StreamDmError("The engine is not stepping, as when a sink is out of reach. Nothing was changed.")
+        too_late = time.monotonic() + _PATIENCE_SECONDS
+        while not wait([done], _GLANCE_SECONDS).done:
+            if not self.editor and not self.engine.monitor.recovering and done.cancel():
+                raise StreamDmError("The engine is stopping. Nothing was changed.")
+            if time.monotonic() > too_late and done.cancel():
+                raise StreamDmError("The engine is not stepping, as when a sink is out of reach. Nothing was changed.")
         done.result()
 
     def answer_calls(self) -> None:

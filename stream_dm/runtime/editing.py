@@ -1,14 +1,16 @@
 """An edit on a running engine. All that is slow or may fail comes first, while the old plan goes on."""
 
 import logging
+import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stream_dm.connector import Source, find_connector
+from stream_dm.connector import Source, Unavailable, find_connector
 from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.plan.physical import Destination, Plan, Stream
 from stream_dm.runtime.control import Control
@@ -16,7 +18,7 @@ from stream_dm.runtime.engine import DEAD_LETTERS, Engine
 from stream_dm.runtime.outlets import Outlet, open_outlets, outlets_of, refuse_overwrites
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.reading import Readers
-from stream_dm.runtime.restoring import Kept
+from stream_dm.runtime.restoring import Kept, StateWouldBeLost
 from stream_dm.runtime.retry import Abandoned
 from stream_dm.runtime.stepper import Stepper
 from stream_dm.runtime.succession import Succession, as_saved, needs_tables_again, with_sources
@@ -28,6 +30,7 @@ from stream_dm.state.checkpoint import Checkpoint
 log = logging.getLogger("stream_dm")
 
 _SECONDS_TO_OPEN = 10.0
+_SECONDS_TO_CATCH_UP = 2.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,11 @@ class Editor:
         new = Engine(with_sources(plan, sources))
         outlets = self._outlets(program, new, reset)
         refuse_overwrites(outlets, new.plan, program.file_name)
+        self._refuse_unwritable(outlets)
         rehearse(program, _new_work(old.plan, new.plan) | {command.key for command in split_commands(sql)})
+        # The swap would wait for such a sink too, and hold up every query meanwhile.
+        self._await_delivery("Nothing was changed.")
+        self._refuse_losing_backlogs(outlets, reset)
         with ExitStack() as undo:
             undo.callback(self.readers.abandon_trials)
             for inlet in new.inlets.values():
@@ -67,8 +74,43 @@ class Editor:
             opened = self._open_early(outlets, undo)
             self.control.call(partial(self._swap, program, new, succession, outlets, opened))
             undo.pop_all()
-        self.stepper.delivery.call(lambda: None)
+        self._await_delivery("The change has taken effect, but may not be saved yet.")
         return sorted(kept.lost & program.commands.keys())
+
+    def _await_delivery(self, otherwise: str) -> None:
+        """Until all earlier steps are journaled and with their sinks."""
+        delivery = self.stepper.delivery
+        try:
+            delivery.call(lambda: None, _SECONDS_TO_OPEN)
+        except (StreamDmError, Abandoned):
+            stuck = next((outlet.title for outlet in delivery.outlets if not outlet.counters.reachable), "A sink")
+            why = f"{stuck} is not taking its output" if self.control.editor else "The engine is stopping"
+            raise StreamDmError(f"{why}. {otherwise}") from None
+
+    def _refuse_unwritable(self, outlets: list[Outlet]) -> None:
+        """A lazy sink would find that out at its first row, which stops the engine."""
+        for outlet in outlets:
+            if (path := outlet.sink.path) and outlet not in self.stepper.delivery.outlets and not os.path.exists(path):
+                folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+                if not (folder.is_dir() and os.access(folder, os.W_OK)):
+                    raise UsageError(f"Cannot write {outlet.url}: {folder.name} is no folder that can be written.")
+
+    def _refuse_losing_backlogs(self, outlets: list[Outlet], reset: frozenset[str]) -> None:
+        """A receiver that keeps up is owed nothing now and then, even under load."""
+        owing, too_late = self._without_heirs(outlets, reset), time.monotonic() + _SECONDS_TO_CATCH_UP
+        while owing := [outlet for outlet in owing if outlet.sink.backlog]:
+            if time.monotonic() > too_late:
+                raise StateWouldBeLost([outlet.key for outlet in owing])
+            time.sleep(0.005)
+
+    def _without_heirs(self, outlets: list[Outlet], reset: Collection[str]) -> list[Outlet]:
+        """The running ones whose backlog none of `outlets` would take over, and that are not told to drop it."""
+        return [
+            old
+            for old in self.stepper.delivery.outlets
+            if old.key not in reset
+            and not any(new.key == old.key and new.goes_on_from({"url": old.url, "backlog": 1}) for new in outlets)
+        ]
 
     def _refuse_written_secrets(self, program: Program) -> None:
         if not self.stepper.keeps_state:
@@ -78,8 +120,9 @@ class Editor:
             if (program.url(key), program.settings(key)) != (after_restart.url(key), after_restart.settings(key)):
                 raise UsageError(
                     f"{program.commands[key].name} holds a secret (a password, a token or a webhook's path), which is "
-                    "never saved, so it would not survive a restart. Write it as ${NAME} and start the engine with "
-                    "that variable and --allow NAME, or put the statement in the file."
+                    "never saved, so it would not survive a restart. Write all of it as one ${NAME}, as in "
+                    "'https://host/${NAME}', and start the engine with that variable and --allow NAME. Or put the "
+                    "statement in the file."
                 )
 
     def _confirmed(self, sql: str, plan: Plan) -> list[str]:
@@ -151,6 +194,10 @@ class Editor:
         delivery = self.stepper.delivery
         leaving = [outlet for outlet in delivery.outlets if outlet not in outlets]
         late = [outlet for outlet in outlets if outlet not in delivery.outlets and outlet.name.lower() not in opened]
+        for outlet in self._without_heirs(outlets, succession.reset):
+            if outlet.sink.backlog:
+                with suppress(Unavailable, StreamDmError):
+                    outlet.sink.flush()
         in_the_way = _predecessors(late, leaving)
         saved = {outlet.key: outlet.facts(delivery.closing) for outlet in in_the_way}
         heirs = {outlet.key for outlet in late if outlet.key in saved and outlet.goes_on_from(saved[outlet.key])}

@@ -10,7 +10,7 @@ from sqlglot import exp
 
 from stream_dm.connector import scheme_of
 from stream_dm.errors import UsageError
-from stream_dm.plan.compile import compile_plan
+from stream_dm.plan.compile import InvalidSql, compile_plan
 from stream_dm.plan.expressions import digest
 from stream_dm.plan.physical import Overrides, Plan
 from stream_dm.sql.commands import Command, split_commands
@@ -24,6 +24,7 @@ DEAD_LETTERS_NAME = "dead_letters"
 
 # No option has this name.
 _URL = ""
+_ONLY_A_VARIABLE = re.compile(r"(?:(?:Basic|Bearer|Token) )?\$\{\w+\}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,20 @@ class Program:
 
     def compile(self, until_end: bool = True, may_be_idle: bool = True) -> Plan:
         """With `until_end` false, a query that emits only when its input ends is refused on a topic."""
-        return compile_plan(
-            self.text,
-            self.file_name,
-            self.overrides,
-            optimize=self.optimize,
-            until_end=until_end,
-            all_outputs=self.all_outputs,
-            may_be_idle=may_be_idle,
-        )
+        try:
+            return compile_plan(
+                self.text,
+                self.file_name,
+                self.overrides,
+                optimize=self.optimize,
+                until_end=until_end,
+                all_outputs=self.all_outputs,
+                may_be_idle=may_be_idle,
+            )
+        except InvalidSql as error:
+            if not self.edits:
+                raise
+            raise InvalidSql(re.sub(rf"^{re.escape(self.file_name)}:(\d+)", self._in_statement, str(error))) from None
 
     @cached_property
     def commands(self) -> Mapping[str, Command]:
@@ -164,6 +170,13 @@ class Program:
         """Whether this run was told to go on without messages that the stream has lost."""
         return "skip_gaps" in self.overrides.options.get(stream.lower(), {})
 
+    def _in_statement(self, place: re.Match[str]) -> str:
+        """The lines of an edited program are those of no file, so they are counted from the statement's first."""
+        for command in reversed(list(self.commands.values())):
+            if (line := int(place[1]) - self.text.count("\n", 0, command.start)) > 0:
+                return f"{command.name}:{line}"
+        return place[0]
+
     def _fingerprint(self, key: str) -> str:
         """It does not change with layout, comments or a new password."""
         if key not in self.commands:
@@ -205,7 +218,7 @@ def _of_the_client(option: str) -> bool:
 
 
 def _safe_option(name: str, value: str) -> str:
-    return MASK if is_secret_name(name) and not re.fullmatch(r"\$\{\w+\}", value) else safe_url(value)
+    return MASK if is_secret_name(name) and not _ONLY_A_VARIABLE.fullmatch(value) else safe_url(value)
 
 
 def _without_host(url: str) -> str:

@@ -40,7 +40,8 @@ class Succession:
 
 
 def as_saved(engine: Engine, snapshot: Checkpoint) -> Checkpoint:
-    progress = {"step": engine.step_number, "finished": engine.finished, "sinks": {}}
+    sinks = dict.fromkeys(end.name.lower() for end in engine.plan.destinations)
+    progress = {"step": engine.step_number, "finished": engine.finished, "sinks": sinks}
     return Checkpoint(snapshot.facts | progress, snapshot.state)
 
 

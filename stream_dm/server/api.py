@@ -9,7 +9,7 @@ from fastapi import APIRouter, Body, FastAPI, HTTPException, Query, Request, Res
 from pydantic_core import to_json
 
 from stream_dm.connector import Unavailable
-from stream_dm.errors import did_you_mean
+from stream_dm.errors import StreamDmError, did_you_mean
 from stream_dm.live.scoring import score
 from stream_dm.server import bodies
 from stream_dm.server.rows import without_secrets
@@ -43,7 +43,11 @@ class _Threads(ThreadPoolExecutor):
     """Each kind of request has its own, so that a queue of one kind holds up no other, nor /metrics."""
 
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self, function, *arguments)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self, function, *arguments)
+        except asyncio.CancelledError:
+            # Only a server that shuts down cancels a request.
+            raise StreamDmError("The engine stopped before it could answer. The request may have been done.") from None
 
 
 def add_api(app: FastAPI, service: Service) -> None:

@@ -34,7 +34,8 @@ def is_loopback(host: str) -> bool:
 
 
 def refusal(status: int, text: str, headers: dict[str, str] | None = None) -> JSONResponse:
-    return JSONResponse({"error": text}, status, headers)
+    # A name from a JSON body may hold half of a surrogate pair.
+    return JSONResponse({"error": text.encode(errors="backslashreplace").decode()}, status, headers)
 
 
 class Gate:

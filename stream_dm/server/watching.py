@@ -16,7 +16,6 @@ from stream_dm.sql.secrets import masked
 NDJSON = "application/x-ndjson"
 
 _HEARTBEAT_SECONDS = 1.0
-# A query's own LIMIT ends its viewer with the same words.
 
 
 class LiveRows(Response):

@@ -74,7 +74,7 @@ def test_the_listing_has_each_statements_columns(engine):
         ("SHOW;\nDESCRIBE SELECT amont FROM events", "input:2:17"),
         ("EXPLAIN ANALYZE SELECT id FROM events", "Install the query"),
         ("SELECT * FROM events", "/api/query"),
-        ("CREATE VIEW v AS SELECT id FROM events; CREATE VIEW w AS SELECT nope FROM v", "nope"),
+        ("CREATE VIEW v AS SELECT id FROM events; CREATE VIEW w AS SELECT\n nope FROM v", "w:2:2: There is no"),
         ("CREATE VIEW v AS SELECT id FROM events; DESCRIBE w", "w"),
         ("CREATE VIEW v AS SELECT id FROM events; DROP STREAM events", "reads it"),
         ("'", "never closed"),
@@ -139,6 +139,7 @@ def test_a_score_teaches_nothing(engine):
     [
         ("/api/models/judg/score", "{}", 404, "Did you mean judge"),
         ("/api/models/judge/score", '{"amount": "much"}', 400, "amount"),
+        ("/api/models/judge/score", '{"\\ud800": 1}', 400, "no feature"),
         ("/api/models/judge/score", "[1]", 422, "body"),
         ("/api/ingest/event", "{}", 404, "Did you mean events"),
         ("/api/ingest/unread", "{}", 400, "ingest:"),

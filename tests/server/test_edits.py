@@ -1,5 +1,6 @@
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.running import cli, read_lines, wait_for
 from tests.server.engines import running_engine
@@ -87,3 +88,16 @@ def test_a_bad_allow_or_token_file_stops_the_run_before_it_starts(in_tmp):
         done = cli("run", "live.sql", "--listen", "127.0.0.1:0", option, value)
         assert done.returncode == 2
         assert value in done.stderr
+
+
+def test_a_request_that_outlasts_the_engine_gets_an_error_and_leaves_no_traceback(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as client:
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        sql = f"CREATE STREAM m (id INT) FROM 'mqtt://{host}/m'; CREATE SINK a INTO '-' AS SELECT id FROM m"
+        with running_engine(tmp_path, "", "--allow", host) as engine:
+            answer = client.submit(engine.send, sql)
+            silent.settimeout(120)
+            with silent.accept()[0]:
+                engine.process.terminate()
+                assert answer.result().status_code == 503
+            assert engine.process.wait(60) == 0

@@ -1,0 +1,100 @@
+"""An edit that would lose rows, hang or stop the engine is refused."""
+
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from stream_dm.connector import Unavailable
+from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.runtime.restoring import StateWouldBeLost
+from tests.live.engines import live, post
+from tests.notify.support import Hook
+from tests.running import read_lines, wait_for
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+
+SQL = "CREATE STREAM s (id BIGINT) FROM 'ingest:'; CREATE SINK copy INTO 'copy.jsonl' AS SELECT id FROM s;"
+
+
+def with_hook(hook):
+    return live(f"{SQL} CREATE SINK hook INTO '{hook.url}' AS SELECT id FROM s")
+
+
+@pytest.mark.parametrize("sql", ["DROP SINK hook", "CREATE OR REPLACE SINK hook INTO 'a.jsonl' AS SELECT id FROM s"])
+def test_rows_that_wait_for_a_receiver_are_given_up_only_when_confirmed(sql, monkeypatch):
+    monkeypatch.setattr("stream_dm.runtime.editing._SECONDS_TO_CATCH_UP", 0.05)
+    with Hook(lambda body: 503) as hook, with_hook(hook) as control:
+        post(control, "s", [{"id": 1}])
+        control.edit(f"CREATE OR REPLACE SINK hook INTO '{hook.url}' AS SELECT -id AS id FROM s")
+        with pytest.raises(StateWouldBeLost, match="state of: hook"):
+            control.edit(sql)
+        assert control.engine.monitor.sinks["hook"].backlog == 1
+        control.edit(sql, reset=["hook"])
+
+
+def test_a_dropped_webhook_first_delivers_what_came_during_the_edit():
+    with Hook(lambda body: time.sleep(0.02) or 200) as hook, with_hook(hook) as control:
+        call = control.call
+        control.call = lambda swap: (post(control, "s", [{"id": n} for n in range(10)]), call(swap))
+        control.edit("DROP SINK hook")
+    assert hook.taken() == [{"id": n} for n in range(10)]
+
+
+def test_an_edit_is_refused_while_a_sink_holds_up_the_journal(monkeypatch):
+    monkeypatch.setattr("stream_dm.runtime.editing._SECONDS_TO_OPEN", 0.2)
+    back = threading.Event()
+    with live(SQL) as control:
+        counters = control.engine.monitor.sinks["copy"]
+        write = counters.sink.write
+
+        def write_once_back(outputs):
+            if not back.is_set():
+                raise Unavailable("down")
+            write(outputs)
+
+        counters.sink.write = write_once_back
+        posting = threading.Thread(target=post, args=(control, "s", [{"id": 1}]))
+        posting.start()
+        wait_for(lambda: not counters.reachable)
+        with pytest.raises(StreamDmError, match=r"Sink copy is not taking its output\. Nothing was changed"):
+            control.edit("CREATE VIEW v AS SELECT id FROM s")
+        assert not control.program.edits
+        back.set()
+        posting.join()
+    assert read_lines("copy.jsonl") == [{"id": 1}]
+
+
+def test_a_lazy_sink_that_could_never_write_is_refused():
+    Path("file").touch()
+    with live(SQL) as control:
+        with pytest.raises(UsageError, match=r"Cannot write file/deep/a\.csv"):
+            control.edit("CREATE SINK a INTO 'file/deep/a.csv' WITH (lazy = true) AS SELECT id FROM s")
+        control.edit("CREATE SINK a INTO 'new/deep/a.jsonl' WITH (lazy = true) AS SELECT id FROM s")
+        post(control, "s", [{"id": 1}])
+    assert read_lines("new/deep/a.jsonl") == [{"id": 1}]
+
+
+def test_a_call_does_not_wait_for_a_loop_that_has_ended():
+    with live(SQL) as control:
+        pass
+    with pytest.raises(StreamDmError, match="is stopping"):
+        control.call(lambda: None)
+
+
+def test_a_bearer_token_from_a_variable_survives_a_restart_and_stays_out_of_the_state(monkeypatch):
+    monkeypatch.setenv("HOOK", "hook/hunter2")
+    monkeypatch.setenv("TOKEN", "hunter2")
+    with Hook() as hook:
+        sql = f"""CREATE SINK hook INTO 'http://127.0.0.1:{hook.port}/${{HOOK}}'
+            WITH ("header.Authorization" = 'Bearer ${{TOKEN}}') AS SELECT id FROM s"""
+        with live(SQL) as control:
+            with pytest.raises(UsageError, match="holds a secret"):
+                control.edit(sql.replace("Bearer", "hunter2"))
+            control.edit(sql)
+        with live(SQL) as control:
+            post(control, "s", [{"id": 1}])
+            (request,) = wait_for(lambda: hook.requests)
+    assert (request.path, request.headers["authorization"]) == ("/hook/hunter2", "Bearer hunter2")
+    assert not any(b"hunter2" in file.read_bytes() for file in Path("state").rglob("*") if file.is_file())
