@@ -228,6 +228,7 @@ class _Reader(threading.Thread):
         self.source = inlet.stream.source
         self._step_rows, self._changed, self._pool = step_rows, changed, pool
         self._unfinished: list[int] | None = None
+        self._caught_up = False
         self._last_rows = time.monotonic()
         self.serve(inlet)
 
@@ -264,7 +265,8 @@ class _Reader(threading.Thread):
             return not self.stopping
 
     def _may_read(self) -> bool:
-        if len(self.ready) >= _READS_AHEAD + self.looked_at:
+        # At the end of a live source, rows that gather meanwhile had better share the next step.
+        if len(self.ready) >= (1 if self._caught_up else _READS_AHEAD) + self.looked_at:
             return False
         return self._unfinished is None or not self._left_alone().issuperset(self._unfinished)
 
@@ -284,6 +286,7 @@ class _Reader(threading.Thread):
             fetch = self.source.read(rows, tick - (time.monotonic() + _GATHERING) % tick + _GATHERING, paused)
         if fetch.records:
             self._last_rows = time.monotonic()
+        self._caught_up = self.source.live and sum(map(len, fetch.records)) < min(rows, _SMALL_READ)
         if fetch.statuses:
             self._unfinished = sorted(key for key, status in fetch.statuses.items() if status != Status.ENDED)
         return decode_ahead(self._pool, intake, fetch, wall_clock())

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from stream_dm.columns import Array, concat_rows
 
+_FEW_ROWS = 8192
+
 
 @dataclass(frozen=True)
 class Records:
@@ -47,7 +49,7 @@ class Records:
         return Records([concat_rows(list(batches)) for _, batches in alike], index)
 
     def wasteful(self) -> bool:
-        return self._stored() > 2 * len(self.index) or len(self.batches) > 16
+        return self._stored() > 2 * len(self.index) + _FEW_ROWS or len(self.batches) > 16
 
     def _stored(self) -> int:
         return sum(batch.num_rows for batch in self.batches)
