@@ -15,6 +15,9 @@ _SETTINGS = (
     "SET GLOBAL python_enable_replacements = false",
     "SET GLOBAL enable_external_access = false",
 )
+# DuckDB plans a query anew for each batch, and its other optimizers find nothing to do in a scan of one table.
+_OPTIMIZERS = {"expression_rewriter", "in_clause", "common_subexpressions", "unused_columns"}
+_QUERY = "FROM query"
 _SQL_TYPES = {
     pa.null(): "INTEGER",
     pa.bool_(): "BOOLEAN",
@@ -50,6 +53,8 @@ def _database() -> duckdb.DuckDBPyConnection:
     )
     for setting in _SETTINGS:
         database.execute(setting)
+    idle = {name for (name,) in database.execute("FROM duckdb_optimizers()").fetchall()} - _OPTIMIZERS
+    database.execute(f"SET GLOBAL disabled_optimizers = '{','.join(idle)}'")
     return database
 
 
@@ -125,12 +130,13 @@ class BatchQuery:
     """
 
     def __init__(self, sql: str, schema: pa.Schema) -> None:
-        self._sql = sql
         self._idle = self._scannable(empty_rows(schema))
         self._slot = _Slot(self._idle)
         self._connection = connect()
         self._connection.register("batch", self._slot)
-        self._relation = self._connection.sql(sql)
+        # A relation is parsed again at every call, and a view is not.
+        self._connection.execute(f"CREATE TEMP VIEW query AS {sql}")
+        self._relation = self._connection.sql(_QUERY)
         raw = self._relation.limit(0).to_arrow_table().schema
         self.schema = pa.schema([(field.name, normalised(field.type)) for field in raw])
 
@@ -139,7 +145,7 @@ class BatchQuery:
         try:
             parts = self._relation.to_arrow_table(2**30).to_batches()
         except duckdb.Error:
-            self._relation = self._connection.sql(self._sql)
+            self._relation = self._connection.sql(_QUERY)
             raise
         finally:
             self._slot.batch = self._idle
