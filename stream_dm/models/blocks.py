@@ -14,6 +14,8 @@ from stream_dm.state.base import State
 
 _TOP, _LACKING, _FETCHED = range(3)
 _ROWS_AHEAD, _CELLS_AHEAD, _CELLS_PER_LINE = 32, 40, 8
+# Room costs only address space until it is written, and packing costs as much as all the state.
+_SPARE = 16
 
 USED = 0
 """In a block that is handed out by `allocate`, the cell that counts the cells in use."""
@@ -102,7 +104,7 @@ class Blocks:
         if keys > len(starts):
             self._store = Store(memory, grown(starts, keys), grown(sizes, keys), counters)
         if counters[_LACKING]:
-            self._load(self._packed(2 * (self._store.sizes.sum() + counters[_LACKING])), self._store.sizes)
+            self._make_room()
         return self._store
 
     def block(self, slot: int) -> Array:
@@ -119,10 +121,24 @@ class Blocks:
         # Memory above the top was never written, so it takes no pages.
         return 8 * int(self._store.counters[_TOP]) + self._store.starts.nbytes + self._store.sizes.nbytes
 
+    def _make_room(self) -> None:
+        """Takes more of the spare room, or packs the blocks anew once those that moved have left large gaps."""
+        _, starts, sizes, counters = self._store
+        needed = int(sizes.sum() + counters[_LACKING])
+        if 2 * (counters[_TOP] + counters[_LACKING]) > 3 * needed or 2 * needed > len(self._room):
+            try:
+                self._load(self._packed(_SPARE * needed), sizes)
+            except MemoryError:
+                self._load(self._packed(2 * needed), sizes)
+            _, starts, sizes, counters = self._store
+        counters[_LACKING] = 0
+        self._store = Store(self._room[: 2 * needed], starts, sizes, counters)
+
     def _packed(self, cells: int) -> Array:
         memory = np.zeros(cells)
         _gather(self._store, memory)
         return memory
 
     def _load(self, memory: Array, sizes: Array) -> None:
+        self._room = memory
         self._store = Store(memory, np.cumsum(sizes) - sizes, sizes, np.array([sizes.sum(), 0, 0], np.int64))
