@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from stream_dm.aggregates.base import AggregateCall
+from stream_dm.aggregates.locality import run_by_cell
 from stream_dm.columns import Array, empty_rows, flags
 from stream_dm.state.arrays import grown
 from stream_dm.state.base import State, nest, unnest
@@ -40,7 +41,7 @@ class Calls:
 
     def run(self, program: Array, prepared: Sequence[pa.Array], cells: int) -> list[pa.Array]:
         pairs = zip(self.distinct, prepared, strict=True)
-        return [call.aggregate.run(program, column, cells) for call, column in pairs]
+        return [run_by_cell(call.aggregate, program, column, cells) for call, column in pairs]
 
     def outputs(self, results: Sequence[pa.Array]) -> list[pa.Array]:
         """The columns of `fields`."""
