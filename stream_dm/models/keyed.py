@@ -66,7 +66,7 @@ class KeyedModel(Operator):
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
         if not len(batch):
-            return Batch.empty(self.schema, batch.times)
+            return self.no_rows(batch.times)
         added = self.added_columns(batch)
         return batch.with_rows(pa.RecordBatch.from_arrays([*batch.rows.columns, *added], schema=self.schema))
 

@@ -9,6 +9,7 @@ the operator is thrown away.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -104,6 +105,14 @@ class Operator(ABC):
 
     @abstractmethod
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch: ...
+
+    def no_rows(self, times: Times) -> Batch:
+        """The output of a step that has none. It costs the same however many columns there are."""
+        return Batch(self._nothing.rows, self._nothing.places, self._nothing.origins, times)
+
+    @cached_property
+    def _nothing(self) -> Batch:
+        return Batch.empty(self.schema, Times())
 
     def snapshot(self) -> State:
         return {}

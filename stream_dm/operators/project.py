@@ -80,7 +80,7 @@ class Project(Operator):
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
         if not len(batch):
-            return Batch.empty(self.schema, batch.times)
+            return self.no_rows(batch.times)
         kept = batch.with_rows(batch.rows.select(self._picked))
         computed: list[pa.Array] = []
         if self.computes:
@@ -195,7 +195,7 @@ class Evaluation(Operator):
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
         if not len(batch):
-            return Batch.empty(self.schema, batch.times)
+            return self.no_rows(batch.times)
         self._query = self._query or BatchQuery(self._sql, self._sent)
         attempts = self._query(batch.rows.select(list(self._aliases)).rename_columns(self._sent.names))
         return batch.with_rows(pa.RecordBatch.from_arrays([*batch.rows.columns, *attempts.columns], schema=self.schema))

@@ -41,7 +41,7 @@ class TopN(Operator):
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
         if len(batch) == 0:
-            return Batch.empty(self.schema, batch.times)
+            return self.no_rows(batch.times)
         groups = Codes.of_runs(batch.places).then(batch.rows, self._keys)
         order, ranks = _leaders(batch.rows, groups, self._order, self._function, self._limit)
         ranked = batch.take(order)
@@ -77,7 +77,7 @@ class SortAtEnd(Operator):
             return Batch.derived(rows, np.full(len(rows), self._last_place), batch.times)
         if self._stop is not None and len(self._held) > 2 * self._stop + _WORTH_TRIMMING:
             self._hold(self._take_leaders())
-        return Batch.empty(self.schema, Times(alarm=batch.times.alarm))
+        return self.no_rows(Times(alarm=batch.times.alarm))
 
     def _hold(self, rows: pa.RecordBatch) -> None:
         self._held.append(pa.RecordBatch.from_arrays(rows.columns, schema=self._held.schema))

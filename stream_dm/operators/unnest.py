@@ -19,6 +19,8 @@ class Unnest(Operator):
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
+        if not len(batch):
+            return self.no_rows(batch.times)
         lists = batch.rows[self._items]
         lengths = values(lists.value_lengths().fill_null(0), np.int32)
         repeated = batch.with_rows(batch.rows.select(self._carried)).take(np.repeat(np.arange(len(batch)), lengths))

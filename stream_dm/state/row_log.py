@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 
@@ -43,6 +44,10 @@ class _Piece:
     def end(self) -> int:
         return self.first + len(self.rows)
 
+    @cached_property
+    def places(self) -> Array:
+        return values(self.rows.column(0), np.int64)
+
 
 class RowLog:
     """Rows numbered from 0 as they are appended, of which those from `start` up to `end` are held.
@@ -56,6 +61,7 @@ class RowLog:
         self._pieces: list[_Piece] = []
         self._sealed = 0
         self._heap_bytes = self._tail_bytes = 0
+        self._nothing = empty_rows(schema)
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -80,12 +86,12 @@ class RowLog:
             piece = self._pieces[self._piece_of(start)]
             parts.append(piece.rows.slice(start - piece.first, stop - start))
             start = piece.end
-        return concat_rows(parts) if parts else empty_rows(self.schema)
+        return concat_rows(parts) if parts else self._nothing
 
     def take(self, numbers: Array) -> pa.RecordBatch:
         """The rows with these numbers, in any order and with any repeats."""
         if len(numbers) == 0:
-            return empty_rows(self.schema)
+            return self._nothing
         pieces = self._pieces[self._piece_of(int(numbers.min())) : self._piece_of(int(numbers.max())) + 1]
         if len(pieces) == 1:
             return pieces[0].rows.take(numbers - pieces[0].first)
@@ -102,11 +108,11 @@ class RowLog:
 
     def search(self, value: int) -> int:
         """The first held row whose first column, an int64 that never falls, reaches `value`; else `end`."""
-        at = bisect_left(self._pieces, value, key=lambda piece: piece.rows.column(0)[-1].as_py())
+        at = bisect_left(self._pieces, value, key=lambda piece: piece.places[-1])
         if at == len(self._pieces):
             return self.end
         piece = self._pieces[at]
-        return max(self.start, piece.first + int(values(piece.rows.column(0), np.int64).searchsorted(value)))
+        return max(self.start, piece.first + int(piece.places.searchsorted(value)))
 
     def drop_before(self, number: int) -> None:
         self.start = max(self.start, number)

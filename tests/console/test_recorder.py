@@ -4,7 +4,6 @@ from itertools import pairwise
 import pyarrow as pa
 import pytest
 
-from stream_dm.server.console.firing import firing_rows
 from stream_dm.server.console.recorder import KEPT_POINTS, KEPT_ROWS, History, RecentRows
 from stream_dm.server.console.rows import LONGEST_TEXT, shown_rows
 from tests.runtime.timeline import Timeline, seconds
@@ -61,9 +60,9 @@ def test_the_keys_shown_as_firing_are_those_that_fired_and_have_not_resolved(opt
         line.read(0, [time] * pace.randint(1, 4))
         last_word = {row["k"]: row["alert_status"] for row in line.out["a"]}
         expected = {f"key {key}" for key, status in last_word.items() if status == "firing"}
-        count, rows = firing_rows(alert, 50)
+        count, rows = alert.firing_rows(50)
         assert (count, set(rows["alert_summary"].to_pylist())) == (len(expected), expected)
         times = [seconds(at) for at in rows["alert_time"].to_pylist()]
-        assert [seconds(at) for at in firing_rows(alert, 2)[1]["alert_time"].to_pylist()] == sorted(times)[::-1][:2]
+        assert [seconds(at) for at in alert.firing_rows(2)[1]["alert_time"].to_pylist()] == sorted(times)[::-1][:2]
         most = max(most, count)
     assert most > 2

@@ -62,7 +62,7 @@ class LabelEncoder:
         self._know(state["classes"].column(0))
 
     def state_bytes(self) -> int:
-        return int(self.classes.nbytes)
+        return int(self.classes.get_total_buffer_size())
 
     def _know(self, classes: pa.Array) -> None:
         self.classes = classes

@@ -1,6 +1,7 @@
 """The operator for classifiers, whose labels come with their rows or later."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -57,6 +58,11 @@ class ClassifierModel(KeyedModel):
         if not self._schedule:
             return super().step(inputs, reject)
         batch, lessons = self._schedule.step(inputs)
+        if not len(batch):
+            if (first := next(lessons, None)) is None:
+                self._waiting.drop_before(self._schedule.oldest)
+                return self.no_rows(batch.times)
+            lessons = chain([first], lessons)
         rows = batch.rows
         new = Encoded(self.encoder.encode(rows), self.slots(rows), self.learnable(rows), batch.places)
         added = self.verdict_columns(self._waiting.teach(self, new, lessons))

@@ -47,7 +47,7 @@ class PatternOperator(Operator):
                 reject(batch.take(missed), "late", "A window that holds this row's time was already mined.")
         tasks = self._schedule.tasks(slots, self._keys.size, places, own_times, times)
         if len(tasks) == 0:
-            return Batch.empty(self.schema, self._output_times(times))
+            return self.no_rows(self._output_times(times))
         return Batch.derived(*self._report(self._in_key_order(tasks)), self._output_times(times))
 
     def snapshot(self) -> State:

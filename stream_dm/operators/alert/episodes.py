@@ -10,7 +10,7 @@ from stream_dm.columns import Array
 from stream_dm.operators.alert import timers
 from stream_dm.operators.alert.latest_rows import LatestRows
 from stream_dm.operators.alert.options import AlertOptions
-from stream_dm.operators.alert.recency import STATUS, UNLISTED, RecentKeys
+from stream_dm.operators.alert.recency import RECENT, SEEN, SILENT, STATUS, UNLISTED, RecentKeys
 from stream_dm.operators.base import Batch
 from stream_dm.state.base import State, nest, unnest
 
@@ -30,6 +30,10 @@ class Episodes:
         self._silence = options.silence(slide)
         self._watch = timers.watch_absence if options.absent else timers.watch_presence
         self._wait = (options.expire or timers.NEVER) if options.absent else (options.hold or 0)
+        self._lists = [(RECENT, self._silence)]
+        if options.absent and options.expire:
+            self._lists.append((SILENT, self._silence + options.expire))
+        self._began = SEEN if options.absent else timers.SINCE
         self._keys = RecentKeys([schema.field(key).type for key in keys], own_columns=2)
         self._latest = LatestRows(self._is_latest)
         self._rows_seen = 0
@@ -38,6 +42,8 @@ class Episodes:
     def advance(self, batch: Batch) -> Changes | None:
         """Takes the rows, and the timers that are due before, between and after them."""
         rows, (places, until) = batch.rows, self._keys.timeline(batch)
+        if not len(places) and not any(self._keys.overdue(head, wait, until) for head, wait in self._lists):
+            return None
         entries = self._keys.entries([rows.column(key) for key in self._key_names], len(places))
         # Pages that are not written cost nothing, so there is room for the most that can happen.
         events = np.empty((2 * (len(places) + len(self._keys)), 4), np.int64)
@@ -58,6 +64,16 @@ class Episodes:
         if (kept := self._keys.forget_unlisted(events[:, timers.ENTRY])) is not None:
             self._latest.renumber(kept)
         return changes
+
+    def latest_firing(self, most: int) -> Changes:
+        """The latest rows of the firing keys that began last, with when their rows began or, if absent, stopped."""
+        table = self._keys.table
+        entries = np.flatnonzero(table[:, STATUS] == timers.FIRING)
+        began = table[entries, self._began]
+        newest = np.argpartition(-began, min(most, len(began)) - 1)[:most]
+        newest = newest[np.argsort(-began[newest], kind="stable")]
+        rows = self._latest.take(table[entries[newest], timers.LATEST])
+        return Changes(rows, np.full(len(newest), timers.FIRED), began[newest])
 
     def snapshot(self) -> State:
         return {

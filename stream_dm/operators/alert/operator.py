@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from stream_dm.columns import TIMESTAMP, Array
+from stream_dm.columns import TIMESTAMP, empty_rows
 from stream_dm.errors import UsageError
 from stream_dm.operators.alert.episodes import Changes, Episodes
 from stream_dm.operators.alert.ids import Ids
@@ -69,11 +69,13 @@ class Alert(Operator):
         else:
             found = Changes(batch.rows, np.full(len(batch), FIRED), batch.places) if len(batch) else None
         if found is None:
-            return Batch.empty(self.schema, times)
+            return self.no_rows(times)
         # A timer can run ahead of the clock, but a place cannot, and never falls.
         ceiling = batch.places.max(initial=times.clock)
         places = np.maximum.accumulate(np.maximum(np.minimum(found.times, ceiling), self._ids.position[0]))
-        return Batch.derived(self._notifications(found, places), places, times)
+        self._notified += len(places)
+        ids = self._ids.next([*found.rows.columns, pa.array(np.ascontiguousarray(found.kinds))], places)
+        return Batch.derived(self._notifications(found, ids), places, times)
 
     def snapshot(self) -> State:
         episodes = self._episodes.snapshot() if self._episodes else {}
@@ -91,18 +93,22 @@ class Alert(Operator):
     def statistics(self) -> Mapping[str, float]:
         return {"notifications": self._notified} | ({"firing": self._episodes.firing} if self._episodes else {})
 
-    def _notifications(self, changes: Changes, places: Array) -> pa.RecordBatch:
-        count = len(places)
-        self._notified += count
-        kinds = pa.array(np.ascontiguousarray(changes.kinds))
+    def firing_rows(self, most: int) -> tuple[int | None, pa.RecordBatch]:
+        """How many keys fire (None without keys), and the latest row of those that began last, with no id."""
+        if self._episodes is None or not self._episodes.firing:
+            return (None if self._episodes is None else 0), empty_rows(self.schema)
+        found = self._episodes.latest_firing(most)
+        return self._episodes.firing, self._notifications(found, pa.nulls(len(found.rows), pa.string()))
+
+    def _notifications(self, changes: Changes, ids: pa.Array) -> pa.RecordBatch:
         timeless = np.abs(changes.times) >= FLUSH
         columns = [
             *changes.rows.columns,
-            pa.repeat(self._name, count),
-            pa.array(["firing", "resolved"]).take(kinds),
-            pa.repeat(self._severity, count),
+            pa.repeat(self._name, len(ids)),
+            pa.array(["firing", "resolved"]).take(np.ascontiguousarray(changes.kinds)),
+            pa.repeat(self._severity, len(ids)),
             pa.array(changes.times + self._lag, TIMESTAMP, mask=timeless),
-            self._ids.next([*changes.rows.columns, kinds], places),
+            ids,
         ]
         if self._summary:
             columns.append(self._summary(pa.record_batch(columns, names=self.schema.names[:-1])).column(0))

@@ -53,6 +53,11 @@ class RecentKeys:
             places = np.minimum(places, self._time)
         return read_only(places), max(self._time, alarm if alarm < FLUSH else BEGINNING)
 
+    def overdue(self, head: int, wait: int, until: int) -> bool:
+        """Whether a key of that list will have been silent for `wait` before `until`."""
+        entry = self.table.item(head, NEXT)
+        return bool(entry != head and self.table.item(entry, SEEN) + wait < until)
+
     def listed(self) -> Array:
         return np.flatnonzero(self.table[: HEADS + self._index.size, STATUS])
 

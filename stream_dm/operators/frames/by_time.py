@@ -37,13 +37,15 @@ class RangeFrames(KeyedFrames):
         super().__init__(schema, keys, calls, start, end)
         self._exclude_current = exclude_current and end == 0
         self._entered = 0
+        # The time up to which rows have entered and left.
+        self._reached = -_NEVER
         # For each key, its rows that have come and not left.
         self._held: Array = np.zeros(0, np.int32)
         # Scratch space for each key, zero between steps.
         self._next_peer: Array = np.zeros(0, np.int32)
 
     def step(self, batch: Batch) -> list[pa.Array]:
-        if len(batch) == 0 and not len(self._log):
+        if len(batch) == 0 and (batch.times.clock <= self._reached or not len(self._log)):
             return []
         log = self._log
         slots = self._slots(batch)
@@ -65,6 +67,7 @@ class RangeFrames(KeyedFrames):
             parts.append(results)
             emptied.append(gone)
             done = stop
+        self._reached = target
         if self._start is not None:
             if batch.times.ended:
                 log.drop_before(log.end)

@@ -53,7 +53,7 @@ class Frame(Operator):
         (batch,) = inputs
         results = self._frames.step(batch)
         if len(batch) == 0:
-            return Batch.empty(self.schema, batch.times)
+            return self.no_rows(batch.times)
         columns = [*batch.rows.columns, *self._calls.outputs(results)]
         return batch.with_rows(pa.RecordBatch.from_arrays(columns, schema=self.schema))
 

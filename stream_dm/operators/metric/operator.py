@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from stream_dm.columns import Array, floats, present
 from stream_dm.errors import UsageError
-from stream_dm.operators.alert.recency import RecentKeys
+from stream_dm.operators.alert.recency import RECENT, RecentKeys
 from stream_dm.operators.base import Batch, Operator, Reject
 from stream_dm.operators.metric import exposition, series
 from stream_dm.operators.metric.options import MetricOptions
@@ -41,8 +41,8 @@ class Metric(Operator):
         self.series_names = frozenset(self._name + suffix for suffix in ("", *suffixes))
         """The names that it takes up in a scrape, which no other metric may have."""
         self._bounds = np.array(options.buckets if suffixes else (), np.float64)
-        lifetime = options.lifetime(slide) or series.FOREVER
-        self._settings = (options.type != "gauge", self._bounds, lifetime, options.max_series)
+        self._lifetime = options.lifetime(slide) or series.FOREVER
+        self._settings = (options.type != "gauge", self._bounds, self._lifetime, options.max_series)
         self._lock = threading.Lock()
         self._keys = RecentKeys([pa.string()] * len(labels))
         self._cells: Array = np.zeros((0, len(self._bounds) + 2 if suffixes else 1))
@@ -51,9 +51,10 @@ class Metric(Operator):
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         (batch,) = inputs
+        if not len(batch) and not self._expiring(batch):
+            return self.no_rows(batch.times)
         batch = self._usable(batch, reject)
-        # Prometheus makes no difference between an empty label and a missing one.
-        labels = [batch.rows.column(label).cast(pa.string()).fill_null("") for label in self._labels]
+        labels = [_label_text(batch.rows.column(label)) for label in self._labels]
         values = read_only(floats(batch.rows.column(self._value)))
         with self._lock:
             entries = self._keys.entries(labels, len(batch))
@@ -73,7 +74,7 @@ class Metric(Operator):
             if (kept := self._keys.forget_unlisted(dropped[:count])) is not None:
                 self._cells = self._cells[kept]
         self._warn_of_overflow()
-        return Batch.empty(self.schema, batch.times)
+        return self.no_rows(batch.times)
 
     def scrape(self) -> bytes:
         """The series in Prometheus's text format."""
@@ -109,6 +110,10 @@ class Metric(Operator):
             "overflow_rows": int(self._counts[series.OVERFLOW]),
         }
 
+    def _expiring(self, batch: Batch) -> bool:
+        _, until = self._keys.timeline(batch)
+        return self._lifetime != series.FOREVER and self._keys.overdue(RECENT, self._lifetime, until)
+
     def _meaning(self) -> Array:
         return np.array([self._options.type == "gauge", len(self._labels), *self._bounds], np.float64)
 
@@ -141,6 +146,12 @@ def check_names_differ(metrics: Iterable[Metric]) -> None:
         if shared := taken & metric.series_names:
             raise UsageError(f"Two metrics both give a series named {min(shared)}. Rename one of them.")
         taken |= metric.series_names
+
+
+def _label_text(column: pa.Array) -> pa.Array:
+    """Prometheus makes no difference between an empty label and a missing one."""
+    text = column.cast(pa.string())
+    return text.fill_null("") if text.null_count else text
 
 
 def _value_column(schema: pa.Schema, name: str) -> str:

@@ -33,12 +33,14 @@ class CountWindow(SlicedWindow):
     def step_with_parents(self, inputs: Sequence[Batch], reject: Reject) -> tuple[Batch, Array]:
         """The windows, and the row that completed each."""
         (batch,) = inputs
+        if not len(batch):
+            return self.no_rows(batch.times), np.empty(0, np.int64)
         slots = self._slots(batch)
         self._make_room(len(batch))
         self._counts = grown(self._counts, self._keys.size)
         results = self._run(batch, lambda tape: _advance(self._panes, self._slicing, tape, self._counts, slots))
         if results is None:
-            return self._empty(batch.times), np.empty(0, np.int64)
+            return self.no_rows(batch.times), np.empty(0, np.int64)
         _, starts, completing, columns = results
         rows = self._rows(self._keys.keys(results.slots), starts, starts + self._slicing.size, columns)
         return Batch.derived(rows, batch.places[completing], batch.times), completing

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from stream_dm.aggregates.base import AggregateCall
 from stream_dm.columns import Array
-from stream_dm.operators.base import Batch, Operator, Times
+from stream_dm.operators.base import Batch, Operator
 from stream_dm.operators.row_codes import Codes
 from stream_dm.operators.windows.calls import Calls
 from stream_dm.operators.windows.tape import CURSOR, EMITTED, LARGE, MAIN, Tape
@@ -48,7 +48,6 @@ class GroupedWindow(Operator):
         self._bounds = [] if bounds is None else [pa.field(n, bounds) for n in ("window_start", "window_end")]
         self.schema = pa.schema([*key_fields, *self._bounds, *self._calls.fields])
         self._tape = Tape.blank(_ROOM)
-        self._nothing = Batch.empty(self.schema, Times())
 
     @abstractmethod
     def _cells(self) -> int:
@@ -106,9 +105,6 @@ class GroupedWindow(Operator):
             return pa.record_batch({"ends": ends}).select([])
         bounds = [pa.array(times, f.type) for f, times in zip(self._bounds, (starts, ends), strict=False)]
         return pa.RecordBatch.from_arrays([*keys, *bounds, *self._calls.outputs(columns)], schema=self.schema)
-
-    def _empty(self, times: Times) -> Batch:
-        return Batch(self._nothing.rows, self._nothing.places, self._nothing.origins, times)
 
     def snapshot(self) -> State:
         return nest("keys", self._keys.snapshot()) | self._calls.snapshot()

@@ -29,14 +29,14 @@ class RowWindows(Operator):
         self._closed = BEGINNING
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        batch, times, horizons = timed(inputs[0], self._time, reject)
+        (batch,) = inputs
         grid, lag = self._grid, self._time.lag
         if len(batch):
-            self._hold(batch, grid.local(times), grid.local(horizons), reject)
+            self._hold(batch, reject)
         until = grid.local_time(closing_time(batch.times, lag))
         still_open = min((until - grid.size) // grid.slide, self._last_filled) + 1
         if still_open <= self._open or not len(self._log):
-            return Batch.empty(self.schema, after_closing(batch.times, self._closed))
+            return self.no_rows(after_closing(batch.times, self._closed))
         held = self._log.read(self._log.start, self._log.search(still_open))
         numbers, windows = _pairs(held, self._open, still_open)
         self._open = still_open
@@ -50,7 +50,9 @@ class RowWindows(Operator):
         rows = pa.RecordBatch.from_arrays([*columns, *bounds], schema=self.schema)
         return Batch.derived(rows, ends + (lag - 1), after_closing(batch.times, self._closed))
 
-    def _hold(self, batch: Batch, times: Array, horizons: Array, reject: Reject) -> None:
+    def _hold(self, batch: Batch, reject: Reject) -> None:
+        batch, times, horizons = timed(batch, self._time, reject)
+        times, horizons = self._grid.local(times), self._grid.local(horizons)
         size, slide = self._grid.size, self._grid.slide
         own_first, last = (times - size) // slide + 1, times // slide
         # A row ahead of its place closes windows as if it were not, which keeps the log in order.

@@ -15,7 +15,7 @@ from stream_dm.aggregates.base import ADD, CLEAR, EMIT, AggregateCall
 from stream_dm.columns import TIMESTAMP, Array
 from stream_dm.errors import UsageError
 from stream_dm.jit import kernel
-from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn
+from stream_dm.operators.base import BEGINNING, Batch, Reject, TimeColumn, Times
 from stream_dm.operators.windows.calls import NO_WINDOW
 from stream_dm.operators.windows.grouped import GroupedWindow
 from stream_dm.operators.windows.tape import CURSOR, MAIN, Tape, fits, note, write
@@ -55,22 +55,24 @@ class SessionWindow(GroupedWindow):
         return self._keys.size
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        batch, times, horizons = timed(inputs[0], self._time, reject)
+        (batch,) = inputs
         lag, progress = self._time.lag, self._progress
+        limits = (batch.times.clock - lag, closing_time(batch.times, lag))
+        if not len(batch) and max(limits[0], min(limits[1], progress[_LAST_END])) <= progress[_HORIZON]:
+            return self.no_rows(self._times_after(batch.times))
+        batch, times, horizons = timed(batch, self._time, reject)
         slots = self._slots(batch)
         self._sessions = grown(self._sessions, self._keys.size, _NONE)
         self._timers = self._timers.with_room(self._keys.size)
         self._forgotten = grown(self._forgotten, self._keys.size + len(batch))
         late = np.zeros(len(batch), np.bool_)
         state = (self._sessions, self._timers, self._forgotten, progress)
-        limits = (batch.times.clock - lag, closing_time(batch.times, lag))
         results = self._run(
             batch, lambda tape: _advance(state, tape, (slots, times, horizons, late), self._gap, limits)
         )
-        closed = int(progress[_HORIZON])
-        after = after_closing(batch.times, closed + lag if closed > BEGINNING else closed)
+        after = self._times_after(batch.times)
         if results is None:
-            output = self._empty(after)
+            output = self.no_rows(after)
         else:
             output = Batch.derived(self._in_order(results), results.ends + (lag - 1), after)
         self._release(np.concatenate([self._forgotten[: progress[_FORGOTTEN]], slots[late]]))
@@ -78,6 +80,10 @@ class SessionWindow(GroupedWindow):
         if late.any():
             reject(batch.take(np.flatnonzero(late)), "late", MISSED)
         return output
+
+    def _times_after(self, times: Times) -> Times:
+        closed = int(self._progress[_HORIZON])
+        return after_closing(times, closed + self._time.lag if closed > BEGINNING else closed)
 
     def _release(self, slots: Array) -> None:
         self._keys.release(slots[self._sessions[slots, _FLOOR] == _NONE])

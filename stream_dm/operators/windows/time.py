@@ -60,14 +60,17 @@ class TimeWindow(SlicedWindow):
         self._progress = np.array([-_NEVER, _NEVER, 0, 0, 0, _NEVER, BEGINNING])
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
-        batch, times, horizons = timed(inputs[0], self._time, reject)
+        (batch,) = inputs
         grid, lag, progress = self._grid, self._time.lag, self._progress
+        until = grid.local_time(closing_time(batch.times, lag))
+        if not len(batch) and until < int(progress[_DUE]) * grid.slide + grid.size:
+            return self.no_rows(after_closing(batch.times, int(progress[_CLOSED])))
+        batch, times, horizons = timed(batch, self._time, reject)
         slots = self._slots(batch)
         self._make_room(len(batch))
         self._active = grown(self._active, self._keys.size)
         fates = np.zeros(len(batch), np.uint8)
         rows = (slots, grid.local(times), grid.local(horizons), fates)
-        until = grid.local_time(closing_time(batch.times, lag))
         emitted = 0
 
         def advance(tape: Tape) -> bool:
@@ -78,7 +81,7 @@ class TimeWindow(SlicedWindow):
 
         results = self._run(batch, advance)
         if results is None:
-            output = self._empty(after_closing(batch.times, int(progress[_CLOSED])))
+            output = self.no_rows(after_closing(batch.times, int(progress[_CLOSED])))
         else:
             ordered, ends = self._in_order(results), grid.instants(results.ends)
             progress[_CLOSED] = closed = int(ends[-1]) + lag

@@ -53,8 +53,10 @@ class RunningTotals(GroupedWindow):
         self._is_changed = grown(self._is_changed, self._keys.size)
         state = (self._changed, self._is_changed, progress)
         until = END if times.ended else closing_time(times, 0) if self._every else BEGINNING
-        places = read_only(batch.places)
-        results = self._run(batch, lambda tape: _advance(state, tape, slots, places, self._every or 0, until))
+        results = None
+        if len(batch) or (progress[_CHANGED] and until >= progress[_DUE]):
+            places = read_only(batch.places)
+            results = self._run(batch, lambda tape: _advance(state, tape, slots, places, self._every or 0, until))
         if times.ended or (self._every and (self._key_names or len(self._keys))):
             times = after_closing(times, int(progress[_CLOSED]))
         else:
@@ -62,7 +64,7 @@ class RunningTotals(GroupedWindow):
             clock = min(times.clock, max(BEGINNING, int(progress[_DUE]) - 1))
             times = Times(clock, clock, times.alarm)
         if results is None:
-            return self._empty(times)
+            return self.no_rows(times)
         return Batch.derived(self._in_order(results), results.ends - 1, times)
 
     def keep_keys(self, owned: Owned) -> None:

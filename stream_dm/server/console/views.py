@@ -14,7 +14,6 @@ from stream_dm.runtime.control import Control
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine
 from stream_dm.runtime.monitor import Monitor
 from stream_dm.server.console.clocks import is_ordered, real_time, wait_of
-from stream_dm.server.console.firing import firing_rows
 from stream_dm.server.console.recorder import KEPT_ROWS, Recorder, model_key, node_keys, totals
 from stream_dm.server.console.rows import shown_rows
 from stream_dm.sql.secrets import masked
@@ -54,7 +53,7 @@ def alerts(engine: Engine, recorder: Recorder) -> Json:
     for node in engine.plan.nodes:
         if isinstance(node.operator, Alert) and not engine.monitor.recovering:
             with engine.holding(node):
-                count, rows = firing_rows(node.operator, KEPT_ROWS)
+                count, rows = node.operator.firing_rows(KEPT_ROWS)
             recent = recorder.recent.get(node.statement)
             found.append(
                 {
