@@ -126,9 +126,15 @@ class Editor:
                 )
 
     def _confirmed(self, sql: str, plan: Plan) -> list[str]:
-        """The statements that the edit names, and the streams that nothing reads any more."""
-        unread = {name.lower() for name in self.control.engine.inlets} - {s.name.lower() for s in plan.streams}
-        return sorted(unread | {command.key for command in split_commands(sql)})
+        """The statements that the edit names, and the streams that nothing reads any more.
+
+        But not a stream that would give all its rows a second time, as one does whose time column changes.
+        """
+        old = {stream.name.lower(): stream for stream in self.control.engine.plan.streams}
+        new = {stream.name.lower(): stream for stream in plan.streams}
+        same_input = {key for key in old.keys() & new.keys() if old[key].identity == new[key].identity}
+        repeating = {key for key in same_input if old[key].source.replayable and not old[key].primary_key}
+        return sorted((old.keys() - new.keys()) | {command.key for command in split_commands(sql)} - repeating)
 
     def _kept_sources(self, program: Program, plan: Plan, kept: Kept) -> dict[str, Source]:
         running = {stream.name.lower(): stream for stream in self.control.engine.plan.streams}
@@ -182,7 +188,9 @@ class Editor:
     ) -> None:
         old, delivery = self.control.engine, self.stepper.delivery
         succession.carry_out(old, new)
-        if outlets != delivery.outlets:
+        # Positions are acknowledged by a stream's name, so those of a source that goes must not reach its successor.
+        sources_stay = {stream.source for stream in old.plan.streams} <= {stream.source for stream in new.plan.streams}
+        if outlets != delivery.outlets or not sources_stay:
             delivery.call(partial(self._hand_over, outlets, opened, succession), _SECONDS_TO_OPEN)
         new.monitor.carry_on(old.monitor, {outlet.name: outlet.counters for outlet in outlets})
         self.readers.adopt(new.inlets.values())

@@ -102,7 +102,7 @@ def add_api(app: FastAPI, service: Service) -> None:
         body = await request.body()
         sources = {running.name.lower(): running.source for running in control.engine.plan.streams}
         if not isinstance(source := sources.get(stream.lower()), IngestSource):
-            raise HTTPException(400, f"{stream} takes no posts: it is not FROM 'ingest:', or is a table nothing reads.")
+            raise HTTPException(400, f"{stream} takes no posts: it is not FROM 'ingest:'.")
         if "json" in request.headers.get("content-type", "") and source.format not in ("json", "text"):
             raise HTTPException(
                 415, f"{stream} has format = '{source.format}'. Send that, as application/octet-stream."

@@ -1,7 +1,8 @@
-"""An edit that would lose rows, hang or stop the engine is refused."""
+"""No edit loses or repeats rows unasked, hangs, or stops the engine."""
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.runtime.restoring import StateWouldBeLost
 from tests.live.engines import live, post
 from tests.notify.support import Hook
-from tests.running import read_lines, wait_for
+from tests.running import at, read_lines, wait_for, write_lines
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -98,3 +99,32 @@ def test_a_bearer_token_from_a_variable_survives_a_restart_and_stays_out_of_the_
             (request,) = wait_for(lambda: hook.requests)
     assert (request.path, request.headers["authorization"]) == ("/hook/hunter2", "Bearer hunter2")
     assert not any(b"hunter2" in file.read_bytes() for file in Path("state").rglob("*") if file.is_file())
+
+
+def test_a_new_time_column_repeats_a_streams_rows_only_when_confirmed():
+    write_lines("old.jsonl", [{"id": 1, "ts": at(0)}])
+    stream = "CREATE OR REPLACE STREAM f (id INT, ts TIMESTAMP{}) FROM 'old.jsonl';"
+    with live(f"{SQL} {stream.format('')} CREATE SINK a INTO 'a.jsonl' AS SELECT id FROM f") as control:
+        wait_for(lambda: read_lines("a.jsonl"))
+        control.edit(stream.format(", more TEXT"))
+        with pytest.raises(StateWouldBeLost, match=r"state of: f\."):
+            control.edit(stream.format(", WATERMARK FOR ts AS ts"))
+        assert read_lines("a.jsonl") == [{"id": 1}]
+        control.edit(stream.format(", WATERMARK FOR ts AS ts"), reset=["f"])
+        wait_for(lambda: len(read_lines("a.jsonl")) == 2)
+
+
+def test_a_source_that_is_replaced_is_still_told_of_the_rows_that_were_taken_from_it():
+    with live(SQL) as control, ThreadPoolExecutor(1) as sender:
+        sink, call, writing, posts = control.engine.monitor.sinks["copy"].sink, control.call, threading.Event(), []
+        write = sink.write
+        sink.write = lambda outputs: (writing.set(), time.sleep(0.5), write(outputs))
+
+        def swap_during_a_write(swap):
+            posts.append(sender.submit(post, control, "s", [{"id": 1}]))
+            writing.wait(60)
+            call(swap)
+
+        control.call = swap_during_a_write
+        control.edit("CREATE VIEW v AS SELECT id FROM s", reset=["s"])
+        assert posts[0].result() == 1
