@@ -16,6 +16,7 @@ FIRST = ("throughput", "latency")
 def benchmark_names() -> list[str]:
     folder = Path(__file__).parent
     programs = {file.stem for file in folder.glob("*.py") if '\nif __name__ == "__main__"' in file.read_text()}
+    programs |= {file.parent.name for file in folder.glob("*/__main__.py")}
     return [*FIRST, *sorted(programs - {*FIRST, "__main__", "chart"})]
 
 

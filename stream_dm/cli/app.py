@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stream_dm.errors import StreamDmError
+from stream_dm.lean import do_without_pandas
 
 if TYPE_CHECKING:
     from stream_dm.runtime.program import Program
@@ -57,6 +58,12 @@ class Demo(enum.StrEnum):
     fraud = "fraud"
     sensors = "sensors"
     baskets = "baskets"
+
+
+@app.callback()
+def _before(context: typer.Context) -> None:
+    if context.invoked_subcommand != "sql" and "--help" not in sys.argv:
+        do_without_pandas()
 
 
 @app.command()
