@@ -57,6 +57,8 @@ def run_to_the_end(
         return 1
     except StreamDmError as error:
         print(masked(str(error), run.engine.plan.secrets), file=sys.stderr)
+        if edited := ", ".join(sorted(run.control.program.edits)):
+            print(f"These were edited while running, which --forget-edits undoes: {edited}.", file=sys.stderr)
         return error.exit_status
     print(summary(run, time.monotonic() - started), file=sys.stderr)
     endless = not options.until_end and any(stream.source.live for stream in run.engine.plan.streams)

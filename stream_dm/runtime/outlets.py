@@ -40,7 +40,7 @@ class Outlet:
     follows: bool = False
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     expendable: bool = False
-    """Whether a failure only makes it drop its output. That is so in a recovery after which it is reset."""
+    """Whether a failure only makes it drop its output. That is so in a recovery after which it is reset or gone."""
     dropping: bool = False
 
     @property
@@ -65,7 +65,7 @@ class Outlet:
         self._patiently(lambda: self.sink.write(outputs), give_up)
         rows = sum(output.rows.num_rows for output in outputs)
         if self.dropping:
-            log.warning("%s is being reset, so up to %s rows that it still owed are left out.", self.title, rows)
+            log.warning("%s is reset or gone, so up to %s rows of the replay are left out.", self.title, rows)
         else:
             self.counters.rows += rows
 

@@ -27,6 +27,8 @@ log = logging.getLogger("stream_dm")
 
 _RUN_FACTS = ("id", "program", "workers", "sharded")
 
+_Edit = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Recovery:
@@ -59,13 +61,15 @@ class Recovery:
             del saved
             dead_letters = dead_letter_outlet(facts["sinks"][DEAD_LETTERS]["url"], self.dead_letter_options)
             outlets = [*outlets_of(site.engine), dead_letters]
-            self._open(outlets, facts["sinks"], last_step)
+            edits = [entry.facts[EDIT] for entry in entries if EDIT in entry.facts]
+            self._open(outlets, facts["sinks"], last_step, edits)
             delivery = stack.enter_context(closing(Delivery(outlets, self.store, self.stop)))
             stepper = Stepper(site.engine, delivery, {key: facts[key] for key in _RUN_FACTS if key in facts})
             given_up = False
             for edit, steps in _stretches(entries):
                 if edit:
-                    site = self._edited(site, stepper, edit, facts, last_step)
+                    edits = edits[1:]
+                    site = self._edited(site, stepper, edit, facts, last_step, edits)
                 given_up = given_up or not self._steps(site, stepper, steps, facts["id"], last_step)
             if given_up:
                 delivery.drain()
@@ -95,32 +99,41 @@ class Recovery:
         return True
 
     def _edited(
-        self, old: Site, stepper: Stepper, edit: Mapping[str, Any], facts: Mapping[str, Any], last_step: int
+        self, old: Site, stepper: Stepper, edit: _Edit, facts: Mapping[str, Any], last_step: int, later: list[_Edit]
     ) -> Site:
         program = self.program.earlier(edit["program"])
         new = self._site(program, facts)
         Succession(**edit["succession"]).carry_out(old.engine, new.engine)
-        stepper.delivery.call(partial(self._hand_over, stepper.delivery, outlets_of(new.engine), edit, last_step))
+        outlets = outlets_of(new.engine)
+        stepper.delivery.call(partial(self._hand_over, stepper.delivery, outlets, edit, last_step, later))
         stepper.go_on_with(new.engine, program)
         return new
 
-    def _hand_over(self, delivery: Delivery, outlets: list[Outlet], edit: Mapping[str, Any], last_step: int) -> None:
+    def _hand_over(
+        self, delivery: Delivery, outlets: list[Outlet], edit: _Edit, last_step: int, later: list[_Edit]
+    ) -> None:
         opened = [outlet for outlet in outlets if outlet.name.lower() in edit["sinks"]]
         staying = {DEAD_LETTERS, *(outlet.name for outlet in outlets if outlet not in opened)}
         leaving = [outlet for outlet in delivery.outlets if outlet.name not in staying]
         delivery.outlets = [outlet for outlet in delivery.outlets if outlet not in leaving]
         for outlet in leaving:
             outlet.sink.close()
-        self._open(opened, edit["sinks"], last_step)
+        self._open(opened, edit["sinks"], last_step, later)
         delivery.outlets = [*opened, *delivery.outlets]
 
-    def _open(self, outlets: Sequence[Outlet], saved: Mapping[str, Any], last_step: int) -> None:
+    def _open(self, outlets: Sequence[Outlet], saved: Mapping[str, Any], last_step: int, later: list[_Edit]) -> None:
+        """A sink that a `later` edit took away had all its rows by then, and its file may be another's now."""
         for outlet in outlets:
-            outlet.expendable = outlet.key in self.reset
+            outlet.expendable = outlet.key in self.reset or any(_takes_away(edit, outlet) for edit in later)
         open_outlets(outlets, saved, True, last_step, self.stop)
 
 
-def _stretches(entries: Sequence[codec.Record]) -> Iterator[tuple[Mapping[str, Any] | None, list[codec.Record]]]:
+def _takes_away(edit: _Edit, outlet: Outlet) -> bool:
+    statements = Program(edit["program"]["text"], "").commands
+    return outlet.name != DEAD_LETTERS and (outlet.key in edit["sinks"] or outlet.key not in statements)
+
+
+def _stretches(entries: Sequence[codec.Record]) -> Iterator[tuple[_Edit | None, list[codec.Record]]]:
     """The journal as edits and as runs of steps."""
     for are_edits, alike in groupby(entries, key=lambda entry: EDIT in entry.facts):
         stretch = list(alike)

@@ -1,5 +1,6 @@
 """Runs steps, new or journaled, and sees to it that they are delivered and checkpointed."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -79,7 +80,8 @@ class Stepper:
 
     def go_on_with(self, engine: Engine, program: Program, entry: Sequence[memoryview] = ()) -> None:
         """After an edit, whose journal entry this is."""
-        self._engine, self._unsaved_rows = engine, True
+        # A checkpoint is due, as a replay needs the inputs of the old plan, which people may now delete.
+        self._engine, self._unsaved_work = engine, math.inf
         if self._facts:
             self._facts = self._facts | {"program": program.stored()}
             self.delivery.submit(Computed(engine.step_number, entry, {}, {}, awaited=True))

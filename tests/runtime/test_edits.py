@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from stream_dm.errors import StreamDmError, UsageError
@@ -211,3 +212,18 @@ def test_replacing_a_kafka_sink_under_load_loses_and_repeats_no_row(broker):
     assert sorted(row["id"] for row in rows) == list(range(20_000))
     assert [row["v"] for row in rows] == sorted(row["v"] for row in rows)
     assert all(row["x"] == row["id"] for row in rows if row["v"] == 2)
+
+
+def test_a_crash_after_a_sink_was_taken_away_needs_nothing_of_its_files():
+    rolling = "CREATE SINK p INTO 'p.parquet' AS SELECT id FROM s"
+    with running(f"{SQL} {rolling}; CREATE SINK gone INTO 'gone.jsonl' AS SELECT id FROM s", crash=True) as live:
+        live.post(1)
+        live.edit(rolling.replace("CREATE", "CREATE OR REPLACE"), reset=["p"])
+        live.post(2)
+        live.edit(f"DROP SINK p; DROP SINK gone; {rolling.replace('SINK p', 'SINK q')}")
+        live.post(3)
+    Path("gone.jsonl").unlink()
+    with running(SQL) as live:
+        live.post(4)
+    files = sorted(Path().glob("p-*.parquet"))
+    assert [n for file in files for n in pq.read_table(file)["id"].to_pylist()] == [1, 2, 3, 4]
