@@ -174,8 +174,8 @@ def _timestamps(column: pa.Array) -> pa.Array:
     # Arrow is much quicker without a zone.
     text = column.cast(pa.timestamp("us"), safe=False).cast(pa.string())
     # The text is new, so its spaces can be changed in place.
-    chars, spaces = _bytes_of(text), _offsets_of(text)[1:][present(text)] - len(" 00:00:00.000000")
-    chars[spaces[chars[spaces] == SPACE]] = ord("T")
+    chars, spaces = _bytes_of(text), _offsets_of(text)[1:][present(text)].astype(np.intp) - len(" 00:00:00.000000")
+    chars[spaces[chars.take(spaces) == SPACE]] = ord("T")
     return text
 
 

@@ -12,7 +12,7 @@ from stream_dm.errors import StreamDmError
 from stream_dm.formats.tokens import readable
 from stream_dm.jit import inline, kernel
 
-# Bytes are copied a word at a time, so every buffer has this many to spare at its end.
+# Bytes are copied a word at a time, so every buffer has some to spare at its end.
 _WORD = 8
 
 
@@ -43,8 +43,12 @@ def joined(parts: Sequence[str | Part], null: str | None = None) -> pa.Array:
     if size >= 2**31:
         raise StreamDmError("The text of one step's rows is over 2 GiB. Run with a smaller --step-rows.")
     out, offsets, valid = pa.allocate_buffer(size), np.empty(rows + 1, np.int32), np.empty(rows, np.bool_)
-    given = readable(chars), readable(bounds).view(np.int32), readable(bitmap if whole.null_count else None)
-    _join(*given, len(columns), null is None, np.frombuffer(out, np.uint8), offsets, valid)
+    given = (
+        _words(chars, writable=False),
+        readable(bounds).view(np.int32),
+        readable(bitmap if whole.null_count else None),
+    )
+    _join(*given, len(columns), null is None, _words(out, writable=True), offsets, valid)
     validity = pa.py_buffer(np.packbits(valid, bitorder="little")) if whole.null_count and null is None else None
     return pa.Array.from_buffers(pa.string(), rows, [validity, pa.py_buffer(offsets), out[: offsets[-1]]])
 
@@ -58,7 +62,14 @@ def _fixed_text(texts: tuple[str, ...]) -> tuple[pa.Array, int]:
 
 
 def _padding() -> pa.Array:
-    return _fixed_text((" " * _WORD,))[0]
+    return _fixed_text((" " * 2 * _WORD,))[0]
+
+
+def _words(buffer: pa.Buffer, writable: bool) -> Array:
+    """The word that begins at each byte."""
+    words: Array = np.ndarray(buffer.size - _WORD + 1, np.uint64, buffer, strides=(1,))
+    words.flags.writeable = writable
+    return words
 
 
 @inline
@@ -66,12 +77,7 @@ def _copy(chars: Array, bounds: Array, index: int, out: Array, at: int) -> int:
     start, end = np.uint64(bounds[np.uint64(index)]), np.uint64(bounds[np.uint64(index + 1)])
     target, after = np.uint64(at), at + np.int64(end - start)
     while start < end:
-        # The compiler makes one load of the first loop, and one store of the second.
-        word = np.uint64(0)
-        for place in range(_WORD):
-            word |= np.uint64(chars[start + np.uint64(place)]) << np.uint64(8 * place)
-        for place in range(_WORD):
-            out[target + np.uint64(place)] = word >> np.uint64(8 * place)
+        out[target] = chars[start]
         start, target = start + np.uint64(_WORD), target + np.uint64(_WORD)
     return after  # type: ignore[return-value]
 

@@ -64,7 +64,7 @@ class Cursor:
                 self._held[0] = records.slice(count), size - share
             if not count:
                 break
-            taken.append(records.slice(0, count))
+            taken.append(records if count == len(offsets) else records.slice(0, count))
             self.held_bytes, self.rows = self.held_bytes - share, self.rows + count
             most_rows, most_bytes = most_rows - count, most_bytes - share
         following = self._held[0][0].column("_offset")[0].as_py() if self._held else self.fetched

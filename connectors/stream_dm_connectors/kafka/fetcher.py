@@ -10,7 +10,6 @@ import time
 from collections.abc import Collection, Coroutine
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from kafka import errors
 from kafka.protocol.consumer import FetchRequest
@@ -275,6 +274,4 @@ class Fetcher:
         if next_offset > offset:
             self._served_at[number] = time.monotonic()
         self._fetch_bytes[number] = stopped_at or self._fetch_size(number) * 17 // 16 + 1
-        count = records.num_rows
-        records = records.append_column("_partition", pa.array(np.full(count, number, np.int32)))
-        return records.append_column("_topic", pa.repeat(pa.scalar(topic, pa.string()), count)), next_offset
+        return records, next_offset

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
 from stream_dm.columns import concat_rows
@@ -29,6 +30,7 @@ class KafkaSource(Source):
     def __init__(self, url: str, options: SourceOptions) -> None:
         self._endpoint = parse_endpoint(url, options.kafka)
         self._options = options
+        self._topic = pa.scalar(self._endpoint.topic, pa.string())
         self._client: Client | None = None
         self._cursors: dict[int, Cursor] = {}
         self._reported: dict[int, int] = {}
@@ -61,10 +63,10 @@ class KafkaSource(Source):
             while True:
                 self._catch_up()
                 self._adopt_partitions()
-                records = self._take(max_rows, paused)
+                taken = self._take(max_rows, paused)
                 statuses, left = self._find_statuses(), deadline - time.monotonic()
                 ended = set(statuses.values()) == {Status.ENDED}
-                if records or ended or statuses != self._statuses or left <= 0:
+                if taken or ended or statuses != self._statuses or left <= 0:
                     break
                 fetcher.changed.wait(left)
             self._statuses = statuses
@@ -75,7 +77,8 @@ class KafkaSource(Source):
                 for number, cursor in self._cursors.items()
                 if cursor.high_watermark is not None
             }
-            return Fetch(records, {number: cursor.position() for number, cursor in moved.items()}, statuses, lag)
+            positions = {number: cursor.position() for number, cursor in moved.items()}
+        return Fetch(self._labelled(taken), positions, statuses, lag)
 
     def reread(self, until: Mapping[int, Position]) -> Sequence[pa.RecordBatch]:
         fetcher = self._fetcher
@@ -94,10 +97,10 @@ class KafkaSource(Source):
             self._catch_up()
             if not arrived():
                 raise Unavailable(str(fetcher.trouble or f"Topic {self._endpoint.topic} is slow to answer"))
-            records = []
+            taken = {}
             for number in sorted(until):
                 cursor = self._cursors[number]
-                records += cursor.take(math.inf, math.inf, until[number]["offset"])
+                taken[number] = cursor.take(math.inf, math.inf, until[number]["offset"])
                 self._reported[number] = cursor.offset
                 if cursor.rows != until[number]["rows"]:
                     raise StreamDmError(
@@ -106,7 +109,7 @@ class KafkaSource(Source):
                     )
             fetcher.taken_at = time.monotonic()
             fetcher.wake()
-            return records
+            return self._labelled(taken)
 
     def acknowledge(self, positions: Mapping[int, Position]) -> None:
         self._group.report({partition: position["offset"] for partition, position in positions.items()})
@@ -137,7 +140,7 @@ class KafkaSource(Source):
         fetcher.beginnings = {}
         fetcher.wake()
 
-    def _take(self, max_rows: int, paused: Collection[int]) -> list[pa.RecordBatch]:
+    def _take(self, max_rows: int, paused: Collection[int]) -> dict[int, list[pa.RecordBatch]]:
         """An even share from each partition; what one leaves unused goes to the others."""
         fetcher, waiting = self._fetcher, []
         for number, cursor in self._cursors.items():
@@ -161,8 +164,19 @@ class KafkaSource(Source):
         if taken:
             fetcher.taken_at = time.monotonic()
             fetcher.wake()
-        batches = [records for number in sorted(taken) for records in taken[number]]
-        return [concat_rows(batches)] if max_rows - rows < _SMALL_BATCH * len(batches) else batches
+        return taken
+
+    def _labelled(self, taken: Mapping[int, Sequence[pa.RecordBatch]]) -> list[pa.RecordBatch]:
+        """In the order of their partitions, with these and the topic as columns."""
+        parts = [(number, records) for number in sorted(taken) for records in taken[number]]
+        small = sum(records.num_rows for _, records in parts) < _SMALL_BATCH * len(parts)
+        labelled = []
+        for group in [parts] if small else [[part] for part in parts]:
+            numbers, batches = zip(*group, strict=True)
+            partitions = np.repeat(np.array(numbers, np.int32), [records.num_rows for records in batches])
+            records = concat_rows(batches).append_column("_partition", pa.array(partitions))
+            labelled.append(records.append_column("_topic", pa.repeat(self._topic, len(partitions))))
+        return labelled
 
     def _find_statuses(self) -> dict[int, Status]:
         fetcher, now = self._fetcher, time.monotonic()

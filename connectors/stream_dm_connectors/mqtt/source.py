@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from stream_dm.columns import TIMESTAMP
 from stream_dm.connector import MAX_MESSAGE_BYTES, Fetch, Position, Source, Status
@@ -177,16 +176,16 @@ def _size(messages: Sequence[Message]) -> int:
 
 def _records(messages: Sequence[Message], arrivals: Sequence[int], first: int) -> pa.RecordBatch:
     _, _, topics, payloads = zip(*messages, strict=True)
-    values = pa.array(payloads, pa.binary())
-    sizes = pc.binary_length(values)
     too_large = f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
     columns = {
         "_partition": np.zeros(len(messages), np.int32),
         "_offset": np.arange(first, first + len(messages)),
         # An empty message clears a retained one, and is no row.
-        "_value": pc.if_else(pc.equal(sizes, 0), None, values),
+        "_value": pa.array([payload or None for payload in payloads], pa.binary()),
         "_timestamp": pa.array(arrivals, TIMESTAMP),
         "_topic": as_text(pa.array(topics, pa.binary())),
-        "_problem": pc.if_else(pc.greater(sizes, MAX_MESSAGE_BYTES), too_large, None),
+        "_problem": pa.array(
+            [too_large if len(payload) > MAX_MESSAGE_BYTES else None for payload in payloads], pa.string()
+        ),
     }
     return pa.record_batch(columns)
