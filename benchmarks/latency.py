@@ -91,8 +91,8 @@ def _record_batches(rows: pa.RecordBatch) -> dict[int, bytes]:
 
 
 def produce_request(topic: str, batches: dict[int, bytes]) -> bytes:
-    """Version 3 of Kafka's Produce request, asking for no answer, so that sending is one system call."""
-    header = struct.pack(">hhih", 0, 3, 0, -1)
+    """Version 7 of Kafka's Produce request, asking for no answer, so that sending is one system call."""
+    header = struct.pack(">hhih", 0, 7, 0, -1)
     body = struct.pack(f">hhiih{len(topic)}si", -1, 0, 30_000, 1, len(topic), topic.encode(), len(batches))
     body += b"".join(struct.pack(">ii", partition, len(batch)) + batch for partition, batch in batches.items())
     return struct.pack(">i", len(header) + len(body)) + header + body

@@ -12,6 +12,7 @@ LIMIT = 3
 RULE = f"""Cells are CPU time per row (per step). A cell is marked with ! and its factor when it is over {LIMIT}x of:
 - on the {USUAL} axis, the median of the other cases;
 - on an axis of small steps, its own {USUAL} cost of those rows, plus the other cases' median extra cost per step;
+- on an axis of wider or more awkward rows, its own {USUAL} cost, times how many {USUAL} rows one counts as by its size;
 - on any other axis, its own {USUAL} cost, times the other cases' median factor on that axis (at least 1)."""
 
 
@@ -26,6 +27,8 @@ class Cell:
     steps: int = 1
     small_steps: bool = False
     """Whether the axis is there to show the fixed cost of a step."""
+    worth: float | None = None
+    """How many usual rows one of its rows counts as, where that is known. It shows what is slow in every case."""
 
     @property
     def per_row(self) -> float:
@@ -56,6 +59,8 @@ def excess(cell: Cell, cells: Sequence[Cell]) -> float:
     """The cell's cost over what its neighbours suggest, by RULE; 1 where it has none."""
     usual = {other.case: other.per_row for other in cells if other.axis == USUAL}
     others = [other for other in cells if other.axis == cell.axis and other.case != cell.case]
+    if cell.worth and cell.axis != USUAL:
+        return cell.per_row / (usual[cell.case] * max(cell.worth, 1))
     if not others:
         return 1
     if cell.axis == USUAL:
