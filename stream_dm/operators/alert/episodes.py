@@ -36,6 +36,7 @@ class Episodes:
         self._began = SEEN if options.absent else timers.SINCE
         self._keys = RecentKeys([schema.field(key).type for key in keys], own_columns=2)
         self._latest = LatestRows(self._is_latest)
+        self._events: Array = np.empty((0, 4), np.int64)
         self._rows_seen = 0
         self.firing = 0
 
@@ -45,8 +46,7 @@ class Episodes:
         if not len(places) and not any(self._keys.overdue(head, wait, until) for head, wait in self._lists):
             return None
         entries = self._keys.entries([rows.column(key) for key in self._key_names], len(places))
-        # Pages that are not written cost nothing, so there is room for the most that can happen.
-        events = np.empty((2 * (len(places) + len(self._keys)), 4), np.int64)
+        events = self._room_for_events(2 * (len(places) + len(self._keys)))
         count, change = self._watch(
             self._keys.table, (entries, places, self._rows_seen), until, self._silence, self._wait, events
         )
@@ -89,6 +89,12 @@ class Episodes:
 
     def state_bytes(self) -> int:
         return self._keys.state_bytes() + self._latest.state_bytes()
+
+    def _room_for_events(self, most: int) -> Array:
+        """Pages that are not written cost nothing. The room is kept, since writing to a fresh page costs much."""
+        if not most <= len(self._events) <= 8 * most:
+            self._events = np.empty((2 * most, 4), np.int64)
+        return self._events
 
     def _as_edited(self, saved: pa.RecordBatch, entries: Array) -> pa.RecordBatch:
         """Saved rows under today's columns. A new or retyped one is NULL until the key's next row."""
