@@ -43,7 +43,9 @@ def encode(rows: pa.RecordBatch, format: str, delimiter: str | None = None, end:
         parts = [*_spelling(rows.column(0))]
     else:
         delimiter = delimiter or DELIMITERS[format]
-        parts = [part for column in rows.columns for part in (delimiter, *_cells(column, delimiter))][1:]
+        parts = []
+        for column in rows.columns:
+            parts += [delimiter if parts else "", *_cells(column, delimiter)]
     return joined([*parts, end], null="null" if format == "json" else "").view(pa.binary())
 
 

@@ -82,7 +82,7 @@ class _Parser(KafkaProtocol):  # type: ignore[misc]
     """The library copies an answer five times, each into new pages, which takes longer than decoding its JSON."""
 
     def __init__(self, library: Any) -> None:
-        vars(self).update(vars(library))
+        self.__dict__ = vars(library)
         self._frame, self._in_body = _Frame(_SIZE_BYTES), False
 
     def receive_bytes(self, data: memoryview) -> list[Any]:

@@ -32,7 +32,7 @@ def decode(fetched: bytes, offset: int, aborted: Iterable[tuple[int, int]] = ())
     transactions = np.array([(*pair, 0) for pair in sorted(aborted)], np.int64).reshape(-1, 3)
     table = np.empty((len(data) // kernels.HEADER_BYTES, kernels.BATCH_FIELDS), np.int64)
     count, next_offset, size, crc = kernels.scan_batches(data, offset, transactions, kernels.crc_tables(), table)
-    if crc32c(data[:size]) != crc:
+    if crc32c(data[:size].data) != crc:
         raise ValueError("a batch does not match its checksum")
     if not count:
         return Decoded(empty_rows(SCHEMA), next_offset)
