@@ -3,8 +3,8 @@
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ CREATE TABLE t (k BIGINT, name TEXT, region TEXT, y DOUBLE, PRIMARY KEY ({{key}}
 """
 _START, _PACE = 20_000 * DAY, 1000
 _LARGE_STEP, _LARGE_STEPS = 100_000, 2
-_FILLING_STEP, _MOST_STATE, _MOST_SECONDS = 25_000, 256 << 20, 0.25
+_FIRST_KEYS, _MOST_STATE, _MOST_SECONDS = 1000, 256 << 20, 0.25
 _SMALL_STEPS = {"1,000 a step": (1000, 8), "10 a step": (10, 40), "empty steps": (0, 100)}
 
 
@@ -52,13 +52,13 @@ class Case:
     large_step: int = _LARGE_STEP
 
 
-@cache
+@lru_cache(maxsize=16)
 def _rows(keys: Keys, filling: bool) -> pa.RecordBatch:
     """All columns but the time. When `filling`, each key comes once."""
     random = np.random.default_rng(keys.count)
     count = keys.count if filling else (_LARGE_STEPS + 1) * _LARGE_STEP
     if filling:
-        k = random.permutation(count)
+        k = random.permuted(np.arange(count).reshape(-1, min(count, _FIRST_KEYS)), axis=1).ravel()
     else:
         k = (random.zipf(1.2, count) if keys.skewed else random.integers(keys.count, size=count)) % keys.count
     x, y = random.normal(size=(2, count))
@@ -95,14 +95,17 @@ class _Pass:
         self._large_step, self._state_bytes = case.large_step, 0
 
     def fill(self) -> tuple[float, int, int]:
-        """Shows it each key once, all within a moment. Returns what `run` does."""
-        rows, cpu, steps = _rows(self._keys, filling=True), 0.0, 0
-        step = min(_FILLING_STEP, self._large_step)
-        while steps * step < len(rows) and self._state_bytes < _MOST_STATE and cpu < _MOST_SECONDS:
-            part = rows.slice(steps * step, step)
+        """Shows it each key once, all within a moment. Later rows have only the keys that it had time and room for.
+
+        Returns what `run` does.
+        """
+        rows, cpu, done, steps = _rows(self._keys, filling=True), 0.0, 0, 0
+        while done < len(rows) and self._state_bytes < _MOST_STATE and cpu < _MOST_SECONDS:
+            part = rows.slice(done, min(max(done, _FIRST_KEYS), self._large_step))
             cpu += self._step(part, np.full(len(part), self._clock), self._clock + 1, filling=True)
-            steps += 1
-        return cpu, min(steps * step, len(rows)) * self._streams, steps
+            done, steps = done + len(part), steps + 1
+        self._keys = replace(self._keys, count=done)
+        return cpu, done * self._streams, steps
 
     def run(self, step: int, steps: int, pace: int = _PACE) -> tuple[float, int, int]:
         """CPU seconds, the rows of all streams, and steps. An empty step counts as one row."""
