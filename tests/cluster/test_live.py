@@ -15,6 +15,7 @@ from stream_dm.runtime import reading
 from stream_dm.runtime.clock import Clock
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
+from stream_dm.runtime.stepper import Stepper
 from tests.cluster.venues import OnCrew
 from tests.running import Crash, at, read_lines, run, wait_for
 from tests.runtime.test_live import counting
@@ -86,13 +87,13 @@ def test_a_replay_moves_the_clock_as_before_though_the_readers_wall_clocks_diffe
         return batches
 
     monkeypatch.setattr(Reader, "open", open_with_a_slow_clock)
-    monkeypatch.setattr(reading, "wall_clock", lambda: real_wall() - 5_000_000 * (threading.current_thread() in slow))
+    monkeypatch.setattr(reading, "wall_clock", lambda: real_wall() - 1_500_000 * (threading.current_thread() in slow))
     monkeypatch.setattr(Clock, "step", step)
+    monkeypatch.setattr(Stepper, "checkpoint_if_due", lambda stepper, every: len(moves) == 4 and stepper.settle())
     topic, rng = broker.create_topic(partitions=2), random.Random(0)
     sql = counting(broker.url(topic))
     broker.produce(topic, [event("a", at(number), number % 2) for number in range(40)])
-    run(sql, state="state", venue=OnCrew(2), step_rows=2, stop_at=3)
-    with following(sql, 2, crash=True, step_rows=2, checkpoint_every=1e9):
+    with following(sql, 2, crash=True, step_rows=2):
         for _ in range(4):
             broker.produce(topic, [event("b", datetime.now(UTC).isoformat(), rng.randrange(2))])
         wait_for(lambda: len(read_lines("seen.jsonl")) == 44)

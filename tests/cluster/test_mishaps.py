@@ -140,6 +140,15 @@ def test_a_replay_that_waits_for_its_source_can_be_stopped(monkeypatch):
     assert recovering.interrupted
 
 
+def test_the_workers_of_a_lost_attempt_are_not_asked_to_describe_a_model(unbroken):
+    engine = run(payments.SQL, venue=OnCrew(2), dead_letters="dead.jsonl").engine
+    model = next(node for node in engine.plan.nodes if node.kind == "model")
+    assert engine.describe(model)
+    engine.monitor.recovering = True
+    with pytest.raises(StreamDmError, match="recovering"):
+        engine.describe(model)
+
+
 def test_waiting_rows_count_towards_the_limit_of_state():
     for number in range(2):
         write_lines(f"in{number}.jsonl", ({"id": n, "note": "x" * 500, "ts": at(n)} for n in range(400)))

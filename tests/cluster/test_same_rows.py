@@ -1,10 +1,12 @@
 """A cluster gives a plain run's rows in a plain run's order."""
 
 import random
+import threading
 from pathlib import Path
 
 import pytest
 
+from stream_dm.cluster.crew import WorkerLost
 from stream_dm.errors import StreamDmError
 from tests.cluster.venues import OnCrew, ray_crew, write_payments
 from tests.running import at, read_lines, run, write_lines
@@ -128,6 +130,17 @@ def test_one_partition_of_bad_rows_does_not_stop_the_run_but_all_do():
 def test_a_workers_error_reaches_the_user_as_its_message(crew):
     with pytest.raises(StreamDmError, match=r"^No file matches in\*.jsonl"):
         run(payments.SQL, venue=OnCrew(2, crew))
+
+
+def test_a_run_that_is_told_to_stop_gives_up_on_a_worker_that_does_not_answer(crew, monkeypatch):
+    monkeypatch.setattr("stream_dm.cluster.actors._GRACE_SECONDS", 0)
+    stop = threading.Event()
+    own = type(crew)(0, stop)
+    (hand,) = own.hire([threading.Event])
+    stop.set()
+    with pytest.raises(WorkerLost, match="does not answer"):
+        own.results([hand.call("wait")])
+    own.dismiss()
 
 
 def test_old_parts_of_checkpoints_are_deleted():
