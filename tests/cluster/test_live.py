@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import pytest
+from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 from stream_dm.cluster.reader import Reader
@@ -16,6 +17,7 @@ from stream_dm.runtime.clock import Clock
 from stream_dm.runtime.program import Program
 from stream_dm.runtime.run import Run, RunOptions
 from stream_dm.runtime.stepper import Stepper
+from stream_dm_connectors.kafka.client import Client
 from tests.cluster.venues import OnCrew
 from tests.running import Crash, at, read_lines, run, wait_for
 from tests.runtime.test_live import counting
@@ -59,6 +61,29 @@ def test_readers_without_rows_or_partitions_hold_nothing_back_and_take_new_parti
         broker.wait_for_partitions(topic, 3)
         broker.produce(topic, [event("b", at(119), 2)])
         wait_for(lambda: {"k": "b", "n": 1} in read_lines("counts.jsonl"))
+
+
+def test_a_reader_does_not_miss_what_was_deleted_from_anothers_partition(broker, monkeypatch):
+    topic, real_find = broker.create_topic(partitions=2), Client.find_topic
+    options = "kafka.max_partition_fetch_bytes = 2000, kafka.metadata_max_age_ms = 200"
+
+    async def find_no_leader(client, create):
+        found = await real_find(client, create)
+        del found.leaders[1]
+        return found
+
+    with following(counting(broker.url(topic)).replace(f"{topic}';", f"{topic}' WITH ({options});"), 2) as running:
+        for second in range(4):
+            broker.produce(topic, [event("a", at(second), number % 2) for number in range(100)])
+        wait_for(lambda: len(read_lines("seen.jsonl")) == 400)
+        admin = broker.admin()
+        for deleted in admin.delete_records([TopicPartition(topic, 1, 200)]).values():
+            deleted.result(60)
+        with monkeypatch.context() as meanwhile:
+            meanwhile.setattr(Client, "find_topic", find_no_leader)
+            wait_for(running.monitor.not_ready)
+        broker.produce(topic, [event("a", at(9), partition) for partition in range(2)])
+        wait_for(lambda: len(read_lines("seen.jsonl")) == 402 and not running.monitor.not_ready(), 30)
 
 
 def test_a_start_at_the_latest_holds_for_every_partition_through_a_rescale(broker):

@@ -247,6 +247,13 @@ class Fetcher:
             self.changed.notify_all()
 
     async def _cross_gap(self, partition: int) -> None:
+        with self.changed:
+            if partition in self.paused:
+                # The gap matters once it is read, and on a cluster it may be another reader's for good.
+                self._resting.add(partition)
+                self.cursors[partition].failed = False
+                self._note_recovery()
+                return
         client, offset = self._client, self.cursors[partition].fetched
         topic = await client.find_topic(create=False)
         first = (await find_offsets(client, topic, [partition], "earliest"))[partition]
