@@ -62,7 +62,7 @@ class AsofJoin(Merging):
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         left, right = self.merger.step([self.admit(0, inputs[0]), self.admit(1, inputs[1])])
         if not len(left) and not len(right):
-            return Batch.empty(self.schema, left.times)
+            return self.no_rows(left.times)
         partners = self._advance(self._log.end, right.rows, right.places, left)
         self._log.append(right.rows)
         if len(forgotten := np.flatnonzero(partners == _FORGOTTEN)):

@@ -95,15 +95,18 @@ class IntervalJoin(_ByInterval):
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         right = self.admit(1, inputs[1])
         span, right_clock = self._behind + self._ahead, right.times.clock
-        if len(self._lefts.log):
+        if len(right) and len(self._lefts.log):
             self._reject_those_that_missed(right, span, reject)
         left, right = self.merger.step([self.admit(0, inputs[0]), right])
         if (early := int(left.places.searchsorted(right_clock))) < len(left):
             self._lefts.add(self._left.matchable(left.take(np.arange(early, len(left)))))
         self._lefts.expire(right_clock)
         self._rights.add(right)
-        pairs = self._rights.partners(self._left, left, Reach(-span, 0, self._lower, self._upper))
-        output = self._pairing.join(left, pairs, self._rights.log, reject)
+        if len(left):
+            pairs = self._rights.partners(self._left, left, Reach(-span, 0, self._lower, self._upper))
+            output = self._pairing.join(left, pairs, self._rights.log, reject)
+        else:
+            output = self.no_rows(left.times)
         self._rights.expire(left.times.clock - span)
         return output
 
@@ -131,6 +134,12 @@ class PromptIntervalJoin(_ByInterval):
 
     def step(self, inputs: Sequence[Batch], reject: Reject) -> Batch:
         left, right = self.merger.step([self.admit(0, inputs[0]), self.admit(1, inputs[1])])
+        output = self._pair(left, right, reject) if len(left) or len(right) else self.no_rows(left.times)
+        self._rights.expire(left.times.clock - self._behind)
+        self._lefts.expire(left.times.clock - self._ahead)
+        return output
+
+    def _pair(self, left: Batch, right: Batch, reject: Reject) -> Batch:
         self._lefts.add(left)
         self._rights.add(right)
         # Of two rows with one place, the left one counts as the later.
@@ -138,6 +147,4 @@ class PromptIntervalJoin(_ByInterval):
         by_left = self._pairing.join(left, pairs, self._rights.log, reject)
         pairs = self._lefts.partners(self._right, right, Reach(-self._ahead, -1, -self._upper, -self._lower))
         by_right = self._flipped.join(right, pairs, self._lefts.log, reject)
-        self._rights.expire(left.times.clock - self._behind)
-        self._lefts.expire(left.times.clock - self._ahead)
         return interleaved([by_right, by_left])

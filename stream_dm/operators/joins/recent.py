@@ -36,6 +36,10 @@ class Reach(NamedTuple):
 class RecentRows:
     """Each key's rows form a list from the newest. Only the log is saved, and the lists are built from it again."""
 
+    _newest: Array
+    _nodes: Array
+    _numbers: Array
+
     def __init__(self, side: Side) -> None:
         self._side = side
         self._load(RowLog(side.schema.append(pa.field("place", pa.int64()))))
@@ -53,7 +57,8 @@ class RecentRows:
 
     def expire(self, place: int) -> None:
         """Forgets the rows below this place."""
-        if not len(self.log):
+        base, start, linked, end = self._numbers.tolist()
+        if start == end or (linked == end and self._nodes[start - base, _PLACE] >= place):
             return
         emptied = np.empty(self._keys.size, np.int32)
         self._keys.release(emptied[: _expire(self._nodes, self._newest, self._numbers, place, emptied)])
@@ -80,8 +85,8 @@ class RecentRows:
     def _load(self, log: RowLog) -> None:
         self.log = log
         self._keys = self._side.new_index()
-        self._newest: Array = np.empty(0, np.int64)
-        self._nodes: Array = np.empty((0, 4), np.int64)
+        self._newest = np.empty(0, np.int64)
+        self._nodes = np.empty((0, 4), np.int64)
         self._numbers = np.full(4, log.start, np.int64)
         for _, rows in slices(log):
             self._index(rows)

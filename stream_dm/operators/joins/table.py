@@ -54,6 +54,8 @@ class TableJoin(Operator):
             if len(self._log) > 2 * self._size + _SPARE_ROWS:
                 self._load(thinned(self._log, self._live))
         batch = inputs[0]
+        if not len(batch):
+            return self.no_rows(batch.times)
         return self._pairing.join(batch, self._candidates(batch.rows), self._log, reject)
 
     def snapshot(self) -> State:
