@@ -20,6 +20,7 @@ from stream_dm.models.features import FeatureEncoder
 from stream_dm.models.keyed import KeyedModel, nullable
 from stream_dm.operators.base import Batch
 from stream_dm.state.arrays import read_only
+from stream_dm.state.locality import grouping_pays, inverse, slot_order
 
 cells = Method("cells")
 """(model, state) -> how long the key's block must be for one more row. A new key's `state` is empty."""
@@ -70,10 +71,15 @@ class RowwiseModel(KeyedModel):
         return self.trial_features(rows)
 
     def observed(self, blocks: Blocks, keys: int, slots: Array, x: Array, times: Array, learn: Array) -> list[pa.Array]:
+        order = slot_order(slots, keys) if grouping_pays(len(slots), keys, blocks.state_bytes()) else None
+        if order is not None:
+            slots, x, times, learn = slots[order], x.take(order, axis=0), read_only(times[order]), learn[order]
         out = np.full((len(slots), len(self._types)), np.nan)
         done = 0
         while done < len(slots):
             done = _observe_rows(self._model, blocks.store(keys), slots, x, times, learn, out, done)
+        if order is not None:
+            out = out.take(inverse(order), axis=0)
         return [nullable(out[:, index], kind) for index, kind in enumerate(self._types)]
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from stream_dm.errors import UsageError
 from stream_dm.models.registry import ALGORITHMS
+from stream_dm.state import locality
 from tests.models.driving import CLASSIFIERS, build, feed
 
 ROWS = 4000
@@ -160,3 +161,10 @@ def test_no_kernel_reaches_outside_its_arrays():
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *files], env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, check=True
     )
+
+
+def test_taking_rows_key_by_key_changes_nothing(case, monkeypatch):
+    name, rows, whole = case
+    for limit in ("_LARGE_STATE", "_CACHED_BYTES", "_MANY_VISITS"):
+        monkeypatch.setattr(locality, limit, 0)
+    assert added(feed(build(name, rows), rows), rows).equals(whole)

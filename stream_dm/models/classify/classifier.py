@@ -16,6 +16,7 @@ from stream_dm.models.copies import copied_blocks, keep_blocks
 from stream_dm.models.description import Names, describe, literal, table
 from stream_dm.models.features import FeatureEncoder
 from stream_dm.state.base import State, nest, unnest
+from stream_dm.state.locality import grouping_pays, inverse, slot_order
 
 NO_REASON = -1
 
@@ -55,6 +56,14 @@ class Classifier:
 
         Verdicts hold the probability of each label code below `probabilities`, and up to `reasons` features.
         """
+        if not grouping_pays(len(events.rows), keys, self.state_bytes()):
+            return self._run_in_order(features, events, keys, probabilities, reasons)
+        order = slot_order(events.slots, keys)
+        grouped, back = Events(*(column[order] for column in events)), inverse(order)
+        verdicts = self._run_in_order(features, grouped, keys, probabilities, reasons)
+        return Verdicts(*(column.take(back, axis=0) for column in verdicts))
+
+    def _run_in_order(self, features: Array, events: Events, keys: int, probabilities: int, reasons: int) -> Verdicts:
         count = len(events.rows)
         verdicts = blank_verdicts(count, probabilities, reasons)
         done = 0
