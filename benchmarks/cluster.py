@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.harness import print_figures, print_table
 from benchmarks.results import Figure, record
+from stream_dm.lean import tune_process
 
 FILES = 8
 STREAM = """CREATE STREAM s (id BIGINT, shop TEXT, x DOUBLE, y DOUBLE, z DOUBLE, bad BOOLEAN, ts TIMESTAMP,
@@ -70,7 +71,7 @@ def cpu_of_family() -> float:
 
 def run_here(sql: str, rows: int, workers: int, cores: int) -> tuple[Reading, str]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    tune_process()
     from stream_dm.cluster.venue import RayVenue
     from stream_dm.runtime.program import Program
     from stream_dm.runtime.run import Run, RunOptions

@@ -1,10 +1,28 @@
-"""Keeps libraries from importing large packages only because they are installed."""
+"""Keeps the libraries from spending time and memory on what an engine does not need."""
 
+import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
+
+_LIBRARY_SETTINGS = {
+    # Nothing here multiplies large matrices, and idle BLAS threads cost start-up time.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Arrow's own allocator holds 50 MB more beside the one that numpy uses, and is no quicker here.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
+
+
+def tune_process() -> None:
+    """For a process of our own. The settings count only before numpy and Arrow are imported."""
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    # The libraries make many objects that live for good, and rows make none. Collecting at the usual pace,
+    # and once more at exit, slows every short run.
+    gc.set_threshold(50_000, 20, 20)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import enum
 import gc
-import os
 import sys
 from importlib import resources
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stream_dm.errors import StreamDmError
-from stream_dm.lean import do_without_pandas
+from stream_dm.lean import do_without_pandas, tune_process
 
 if TYPE_CHECKING:
     from stream_dm.runtime.program import Program
@@ -217,11 +216,7 @@ def _program(file: Path, sources: list[str] | None, sinks: list[str] | None, set
 
 
 def main() -> None:
-    # Nothing here multiplies large matrices, and idle BLAS threads cost start-up time.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # The libraries make many objects that live for good, and rows make none. Collecting at the usual pace,
-    # and once more at exit, slows every short run.
-    gc.set_threshold(50_000, 20, 20)
+    tune_process()
     try:
         app(prog_name="stream-dm")
     except StreamDmError as error:

@@ -1,6 +1,5 @@
 """Hosts as Ray actors."""
 
-import gc
 import logging
 import math
 import threading
@@ -15,6 +14,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from stream_dm.cluster.crew import Crew, Hand, Ticket, WorkerLost
 from stream_dm.errors import StreamDmError, UsageError
+from stream_dm.lean import tune_process
 from stream_dm.runtime.entries import InputGone
 from stream_dm.runtime.retry import Abandoned
 
@@ -35,7 +35,7 @@ class _Actor(logging.Handler):
         self._logged: list[tuple[int, str]] = []
         log.addHandler(self)
         log.setLevel(logging.INFO)
-        gc.set_threshold(50_000, 20, 20)
+        tune_process()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._logged.append((record.levelno, record.getMessage()))

@@ -9,7 +9,8 @@ import pyarrow as pa
 from stream_dm.columns import Array, concat_rows
 from stream_dm.runtime.records import Records
 
-_LARGEST_MERGE = 1 << 17
+# Larger runs stay apart until they are released, as a merge would sort their rows once more.
+_LARGEST_MERGE = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,11 @@ class HeldRows:
         size = sum(map(len, merging))
         if size == 0:
             return
-        if not self._row_bytes or size > _LARGEST_MERGE // 16:
+        if not self._row_bytes or size > _LARGEST_MERGE:
             run = max(merging, key=len)
             self._row_bytes = (run.rows.nbytes + sum(batch.nbytes for batch in run.records.batches)) // len(run)
         while self.runs and len(self.runs[-1]) <= min(2 * size + 1024, _LARGEST_MERGE):
-            merging.insert(0, self.runs.pop().tidied())
+            merging.insert(0, self.runs.pop())
             size += len(merging[0])
         self.runs.append(in_order(concat_runs(merging)))
 
@@ -92,7 +93,7 @@ class HeldRows:
     def release_before(self, place: int) -> Run | None:
         cuts = [(run, int(run.places.searchsorted(place))) for run in self.runs]
         released = [run[:cut] for run, cut in cuts if cut]
-        self.runs = [run[cut:] if cut else run for run, cut in cuts if cut < len(run)]
+        self.runs = [(run[cut:] if cut else run).tidied() for run, cut in cuts if cut < len(run)]
         if len(released) > 1:
             return in_order(concat_runs(released))
         return released[0] if released else None

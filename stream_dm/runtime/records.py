@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from stream_dm.columns import Array, concat_rows
 
-_FEW_ROWS = 8192
+_FEW_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Records:
         return Records([concat_rows(list(batches)) for _, batches in alike], index)
 
     def wasteful(self) -> bool:
-        return self._stored() > 2 * len(self.index) + _FEW_ROWS or len(self.batches) > 16
+        return self._stored() > 16 * len(self.index) + _FEW_ROWS or len(self.batches) > 16 + len(self.index) // 256
 
     def _stored(self) -> int:
         return sum(batch.num_rows for batch in self.batches)

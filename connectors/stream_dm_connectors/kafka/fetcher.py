@@ -28,7 +28,7 @@ _RESPONSE_BYTES = 8 * 2**20
 _HELD_BYTES = 64 * 2**20
 _SHORT_POLL_SECONDS = 0.005
 # At the end of a busy topic, fetching any more often would only take time from the engine.
-_PACE_SECONDS = 0.003
+_PACE_SECONDS = 0.01
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 2.0
 
 
