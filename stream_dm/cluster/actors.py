@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -68,6 +68,7 @@ def _plainly(function: Callable[..., Any], *arguments: object) -> Any:
 @dataclass(frozen=True)
 class _ActorHand(Hand):
     actor: Any
+    _by_count: dict[int, Any] = field(default_factory=dict)
 
     def call(self, method: str, *arguments: object) -> Ticket:
         return self.actor.answer.remote(method, *arguments)
@@ -75,7 +76,9 @@ class _ActorHand(Hand):
     def call_for_many(self, count: int, method: str, *arguments: object) -> Sequence[Ticket]:
         if count == 1:
             return [self.actor.answer_first.remote(method, *arguments)]
-        return list(self.actor.answer.options(num_returns=count).remote(method, *arguments))
+        if count not in self._by_count:
+            self._by_count[count] = self.actor.answer.options(num_returns=count)
+        return list(self._by_count[count].remote(method, *arguments))
 
 
 class RayCrew(Crew):

@@ -84,7 +84,9 @@ class FileSource(Source):
         each gives a small share, which grows while the same file is the only one wanted."""
         again = len(ready) == 1 and ready[0].number == next(reversed(self._recent), None)
         self._streak = min(self._streak + 1, 20) if again else 0
-        return max(_SMALLEST_SHARE, max_rows // max(1, len(self._unended))) << self._streak
+        # A file that is paused though it was never read is another reader's.
+        files = self._recent.keys() | {partition.number for partition in ready}
+        return max(_SMALLEST_SHARE, max_rows // max(1, len(files))) << self._streak
 
     def _matches(self) -> list[str]:
         found = [self._pattern] if os.path.exists(self._pattern) else glob.glob(self._pattern, recursive=True)
