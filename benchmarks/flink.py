@@ -49,11 +49,11 @@ class FlinkRun:
     """Each job from its start to its end, with the peak memory of the process."""
 
 
-def run_flink(jobs: Sequence[Sequence[str]], parallelism: int, settings: Mapping[str, str] | None = None) -> FlinkRun:
+def run_flink(jobs: Sequence[Sequence[str]], parallelism: int) -> FlinkRun:
     """Runs jobs in order, so that earlier ones warm the JVM. A job is statements; the last starts it."""
     with tempfile.TemporaryDirectory() as folder:
-        chosen = {"parallelism.default": str(parallelism), **(settings or {})}
-        process, output = measure_command(flink_command(jobs, chosen, "-XX:MaxRAMPercentage=40", Path(folder)))
+        settings = {"parallelism.default": str(parallelism)}
+        process, output = measure_command(flink_command(jobs, settings, "-XX:MaxRAMPercentage=40", Path(folder)))
     timings = (map(float, line.split()) for line in output.splitlines()[-len(jobs) :])
     return FlinkRun(process, [Cost(wall, cpu, process.peak_bytes) for wall, cpu in timings])
 

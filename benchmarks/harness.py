@@ -132,12 +132,10 @@ def run(command: Sequence[str | Path], cwd: Path | None = None, env: Mapping[str
     return done.stdout
 
 
-def measure_command(
-    command: Sequence[str | Path], cwd: Path | None = None, env: Mapping[str, str] | None = None
-) -> tuple[Cost, str]:
+def measure_command(command: Sequence[str | Path], cwd: Path | None = None) -> tuple[Cost, str]:
     """The cost of a whole process, and its standard output."""
     with tempfile.NamedTemporaryFile("r") as report:
-        output = run([sys.executable, "-S", "-c", _LAUNCHER, report.name, *command], cwd, env)
+        output = run([sys.executable, "-S", "-c", _LAUNCHER, report.name, *command], cwd)
         wall, cpu, peak = report.read().split()
     return Cost(float(wall), float(cpu), int(peak)), output
 

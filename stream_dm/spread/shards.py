@@ -224,11 +224,6 @@ def sharded(plan: Plan, index: int, workers: int) -> Plan:
     return replace(plan, nodes=tuple(nodes), destinations=destinations, inspections=inspections)
 
 
-def is_sharded(state: Iterable[str]) -> bool:
-    """Whether one node's state, or a whole checkpoint's, needs a `sharded` plan."""
-    return any((name.split("/", 2)[-1] if name.startswith("node/") else name).startswith(_SHARD) for name in state)
-
-
 def combined(statistics: Sequence[Mapping[str, float]], weights: Sequence[float] | None = None) -> dict[str, float]:
     """Counts add up. Other figures are means, weighted by the rows judged, or where none are told by `weights`.
 

@@ -54,12 +54,12 @@ class Command:
         return frozenset()
 
 
-def split_commands(text: str, file_name: str = TYPED) -> list[Command]:
+def split_commands(text: str) -> list[Command]:
     parser = StatementParser()
     try:
         return [_command(parser, tokens, text) for tokens in statement_tokens(text)]
     except SqlError as error:
-        raise UsageError(error.shown(text, file_name)) from None
+        raise UsageError(error.shown(text, TYPED)) from None
 
 
 def _command(parser: StatementParser, tokens: list[Token], text: str) -> Command:

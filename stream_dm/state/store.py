@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from stream_dm.disk import sync_folder
 from stream_dm.errors import StreamDmError, UsageError
 
 JOURNAL = "journal"
@@ -121,7 +122,7 @@ class FolderStore(Store):
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
 
     def names(self, folder: str) -> list[str]:
         return sorted(f"{folder}/{path.name}" for path in (self._folder / folder).glob("*") if is_ours(path.name))
@@ -134,7 +135,7 @@ class FolderStore(Store):
         with self._explaining("write"):
             if self._segment is None:
                 self._segment = self._create(self._folder / segment_name(first_step))
-                _sync_folder(self._folder / JOURNAL)
+                sync_folder(self._folder / JOURNAL)
             _write_durably(self._segment, [memoryview(b"".join(pieces))])
 
     def end_segment(self) -> None:
@@ -150,7 +151,7 @@ class FolderStore(Store):
     def _create(self, path: Path) -> FileIO:
         if not path.parent.exists():
             path.parent.mkdir(exist_ok=True)
-            _sync_folder(self._folder)
+            sync_folder(self._folder)
         return FileIO(path, "w")
 
     @contextmanager
@@ -169,11 +170,3 @@ def _write_durably(file: FileIO, pieces: Sequence[memoryview]) -> None:
         while piece:
             piece = piece[file.write(piece) :]
     os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_dm.operators.base import DERIVED
 from stream_dm.plan.compile import compile_plan
-from stream_dm.spread.shards import Sharded, combined, is_sharded, sharded
+from stream_dm.spread.shards import Sharded, combined, sharded
 from stream_dm.spread.share import Share
 from stream_dm.spread.stages import stages_of
 from stream_dm.state.base import nest, unnest
@@ -42,6 +42,11 @@ class Outcome:
     @property
     def rows(self):
         return sum(len(places) for _, places, _, _ in self.outputs.values())
+
+
+def is_sharded(state):
+    """Whether one node's state, or a whole checkpoint's, needs a `sharded` plan."""
+    return any((name.split("/", 2)[-1] if name.startswith("node/") else name).startswith("shard/") for name in state)
 
 
 class Job:

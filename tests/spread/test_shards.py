@@ -12,9 +12,9 @@ from stream_dm.plan.compile import compile_plan
 from stream_dm.runtime.monitor import Monitor
 from stream_dm.spread.parcels import packed
 from stream_dm.spread.ranges import WHOLE, Range, dealt, key_hashes
-from stream_dm.spread.shards import Sharded, combined, is_sharded, sharded
+from stream_dm.spread.shards import Sharded, combined, sharded
 from stream_dm.state.codec import encode
-from tests.spread.driver import PLAIN, Job, Outcome
+from tests.spread.driver import PLAIN, Job, Outcome, is_sharded
 from tests.spread.steps import STREAMS, with_silences
 
 TOTALS = f"{STREAMS} SELECT id, max(x) FROM s GROUP BY id"

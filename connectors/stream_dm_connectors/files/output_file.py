@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stream_dm.connector import Position
+from stream_dm.disk import sync_folder
 from stream_dm.errors import StreamDmError
 
 _TAIL_BYTES = 4096
@@ -22,14 +23,6 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as failure:
         raise StreamDmError(f"Cannot write {path}: {failure.strerror or failure}.") from None
-
-
-def sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 class Changed(StreamDmError):

@@ -19,9 +19,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from stream_dm.connector import Output, Position, Resume, Sink
+from stream_dm.disk import sync_folder
 from stream_dm.errors import StreamDmError
 from stream_dm.options import MINUTE, SECOND
-from stream_dm_connectors.files.output_file import Changed, OutputFile, sync_folder, writing
+from stream_dm_connectors.files.output_file import Changed, OutputFile, writing
 from stream_dm_connectors.files.sink import FileSinkOptions
 from stream_dm_connectors.files.spool import Spool, partial_of
 

@@ -89,7 +89,7 @@ def _select(context: Context, query: exp.Select) -> Relation:
     if not items:
         raise SqlError("This SELECT has no columns.", query)
     require_distinct_names(items)
-    keys = _group_keys(context, query, names, items)
+    keys = _group_keys(query, names, items)
     written = conjuncts(query.args["where"].this if query.args.get("where") else None)
     # Those that a join took are resolved again, since a later input can make a name ambiguous.
     resolved = [names.resolve(condition) for condition in written]
@@ -135,7 +135,7 @@ def _clause(query: exp.Select, name: str, names: Names, aliases_first: set[str] 
     return names.resolve(clause.this, aliases_first or ()) if clause else None
 
 
-def _group_keys(context: Context, query: exp.Select, names: Names, items: Sequence[Item]) -> list[exp.Paren]:
+def _group_keys(query: exp.Select, names: Names, items: Sequence[Item]) -> list[exp.Paren]:
     clause = query.args.get("group")
     if not clause:
         return []

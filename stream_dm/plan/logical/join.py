@@ -87,8 +87,8 @@ class Join(Logical):
         on = "; ".join([*keys, *conditions, *(condition.text for condition in self.residual)])
         return f"{form} {'left ' * self.outer}join" + f" on {on}" * bool(on)
 
-    def _taken(self, side: int, wanted: Collection[Column] = ()) -> list[Column]:
-        return in_lineage_order(self.needs(wanted, side) & self.inputs[side].columns)
+    def _taken(self, side: int) -> list[Column]:
+        return in_lineage_order(self.needs((), side) & self.inputs[side].columns)
 
     def _keys(self, left: Names, right: Names) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return tuple(left[key] for key in self.left_keys), tuple(right[key] for key in self.right_keys)
