@@ -224,9 +224,11 @@ class Delivery:
         self._commit()
         if call.done.set_running_or_notify_cancel():
             try:
-                call.done.set_result(call.function())
+                call.function()
             except StreamDmError as error:
                 call.done.set_exception(error)
+            else:
+                call.done.set_result(None)
         with self._changed:
             self._changed.notify_all()
 

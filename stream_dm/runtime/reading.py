@@ -180,7 +180,10 @@ class Readers(Input):
         running = {reader.source: reader for reader in self._readers.values()}
         loading = {self._readers[name].source: partitions for name, partitions in self.loading.items()}
         loading |= {inlet.stream.source: set() for inlet in self._trials if inlet.stream.primary_key}
-        readers = {inlet: self._trials.pop(inlet, None) or running.pop(inlet.stream.source) for inlet in inlets}
+        readers = {
+            inlet: self._trials.pop(inlet) if inlet in self._trials else running.pop(inlet.stream.source)
+            for inlet in inlets
+        }
         with self._changed:
             for inlet, reader in readers.items():
                 reader.serve(inlet)

@@ -42,7 +42,7 @@ def _in_order(statements: Mapping[str, Command]) -> dict[str, Command]:
     """A circle is left as it is, for the planner to report."""
     ordered: dict[str, Command] = {}
     seen: set[str] = set()
-    waiting = list(reversed(statements))
+    waiting = list(statements)[::-1]
     while waiting:
         key = waiting[-1]
         seen.add(key)
