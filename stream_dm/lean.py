@@ -31,7 +31,7 @@ def seeming_absent(module: str) -> Iterator[None]:
     thread = threading.current_thread()
 
     class Refusal(MetaPathFinder):
-        def find_spec(self, name: str, *_: object) -> None:  # type: ignore[override]
+        def find_spec(self, name: str, *_: object) -> None:
             if name == module and threading.current_thread() is thread:
                 raise ModuleNotFoundError(name)
 

@@ -117,6 +117,9 @@ class Blocks:
     def restore(self, state: State) -> None:
         self._load(state["memory"], state["sizes"])
 
+    # A plain copy would part the store's memory from the room that it is a view of.
+    __getstate__, __setstate__ = snapshot, restore
+
     def state_bytes(self) -> int:
         # Memory above the top was never written, so it takes no pages.
         return 8 * int(self._store.counters[_TOP]) + self._store.starts.nbytes + self._store.sizes.nbytes

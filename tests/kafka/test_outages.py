@@ -52,7 +52,7 @@ def test_killing_the_broker_in_full_flow_loses_and_repeats_nothing(broker, caplo
         assert sorted(written_ids(broker, topic)) == expected
         assert read_ids(reading.until_rows(len(expected)).until_all(Status.CAUGHT_UP)) == expected
     # Each of the three sources warned once.
-    assert len([record for record in caplog.records if record.name == "stream_dm"]) == 3
+    assert [record.levelname for record in caplog.records if record.name == "stream_dm"].count("WARNING") == 3
 
 
 @pytest.mark.parametrize("guarantee", ["exactly_once", "at_least_once"])
