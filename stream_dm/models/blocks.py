@@ -117,8 +117,12 @@ class Blocks:
     def restore(self, state: State) -> None:
         self._load(state["memory"], state["sizes"])
 
-    # A plain copy would part the store's memory from the room that it is a view of.
-    __getstate__, __setstate__ = snapshot, restore
+    def __getstate__(self) -> dict[str, Store]:
+        return {"_store": self._store}
+
+    def __setstate__(self, state: dict[str, Store]) -> None:
+        """A copy of the store's memory is no longer a view of the room, so it becomes the room."""
+        self._store, self._room = state["_store"], state["_store"].memory
 
     def state_bytes(self) -> int:
         # Memory above the top was never written, so it takes no pages.

@@ -1,3 +1,4 @@
+import itertools
 import json
 import time
 
@@ -8,6 +9,7 @@ from stream_dm.columns import TIMESTAMP
 from stream_dm.connector import Output, Resume, Unavailable
 from stream_dm.errors import StreamDmError
 from stream_dm_connectors.kafka import compression, delivery
+from stream_dm_connectors.kafka.producer import Producer
 from stream_dm_connectors.kafka.transactions import Transactions
 from tests.broker import PATIENCE, wait_until
 from tests.kafka.support import new_identity, opened_sink, patiently, step, written_ids
@@ -29,6 +31,22 @@ def test_another_client_reads_the_rows_in_order(broker, codec, guarantee):
         patiently(sink.write, [step(4, [5001])])
     rows = [json.loads(message.value()) for message in broker.read(topic)]
     assert rows == [{"id": i, "card": f"card-{i}"} for i in range(5002)]
+
+
+@pytest.mark.parametrize("guarantee", DELIVERIES)
+def test_a_large_write_that_fails_midway_goes_on_without_repeats(broker, monkeypatch, guarantee):
+    topic, real_send, sends = broker.create_topic(5), Producer.send, itertools.count()
+
+    async def send(*arguments):
+        if next(sends) == 2:
+            raise Unavailable("down")
+        await real_send(*arguments)
+
+    monkeypatch.setattr("stream_dm_connectors.kafka.sink._PIECE_ROWS", 3)
+    monkeypatch.setattr(Producer, "send", send)
+    with opened_sink(broker.url(topic), delivery=guarantee, key="card") as sink:
+        patiently(sink.write, [step(1, range(10)), step(2, range(10, 20))])
+    assert sorted(written_ids(broker, topic)) == list(range(20))
 
 
 def test_keys_land_where_the_java_partitioner_puts_them(broker):

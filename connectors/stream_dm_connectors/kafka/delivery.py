@@ -3,7 +3,8 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 from stream_dm.columns import Array
 from stream_dm.connector import Output, Position, Resume, Unavailable
@@ -14,7 +15,7 @@ from stream_dm_connectors.kafka.producer import Producer
 from stream_dm_connectors.kafka.settings import Compression
 from stream_dm_connectors.kafka.transactions import Marker, Transactions
 
-Encode = Callable[[Sequence[Output]], Messages]
+Encode = Callable[[Sequence[Output]], Iterable[Messages]]
 
 # Brokers forget an offset after offsets.retention.minutes, which is a week unless changed.
 RENEW_MARKER_SECONDS = 600.0
@@ -35,20 +36,23 @@ class AtLeastOnce:
         self._client, self._encode = client, encode
         self._producer = Producer(client, codec, None)
         self._unsent: dict[int, Array] = {}
-        self._placed: list[int] = []
-        self._turn = 0
+        self._steps: list[int] = []
+        self._turn = self._pieces_sent = 0
 
     async def open(self) -> None:
         await self._producer.topic()
 
     async def write(self, outputs: Sequence[Output]) -> None:
         with _looking_again_after_trouble(self._client, self._producer):
-            messages, steps = self._encode(outputs), [output.step for output in outputs]
             # Another try sends only what is unconfirmed, so one sick partition does not flood the others.
-            if not self._unsent or steps != self._placed:
-                partitions, self._turn = (await self._producer.topic()).partitions, self._turn + 1
-                self._unsent, self._placed = messages.place(partitions, self._turn % partitions), steps
-            await self._producer.send(messages, self._unsent)
+            if (steps := [output.step for output in outputs]) != self._steps:
+                self._steps, self._unsent, self._pieces_sent, self._turn = steps, {}, 0, self._turn + 1
+            partitions = (await self._producer.topic()).partitions
+            for messages in islice(self._encode(outputs), self._pieces_sent, None):
+                self._unsent = self._unsent or messages.place(partitions, self._turn % partitions)
+                await self._producer.send(messages, self._unsent)
+                self._pieces_sent += 1
+            self._steps = []
 
     async def position(self) -> Position:
         return None
@@ -80,7 +84,7 @@ class ExactlyOnce:
                     "which may repeat rows."
                 )
             # From here on, an older process finds our name in the marker and stops.
-            await self._commit(marker.step if marker else 0, None)
+            await self._commit(marker.step if marker else 0, ())
 
     async def write(self, outputs: Sequence[Output]) -> None:
         with _looking_again_after_trouble(self._client, self._producer):
@@ -92,16 +96,19 @@ class ExactlyOnce:
         if time.monotonic() - self._marked_at > RENEW_MARKER_SECONDS:
             with contextlib.suppress(Unavailable), _looking_again_after_trouble(self._client, self._producer):
                 await self._settle()
-                await self._commit(self._delivered, None)
+                await self._commit(self._delivered, ())
         return {"step": self._delivered}
 
-    async def _commit(self, step: int, messages: Messages | None) -> None:
+    async def _commit(self, step: int, pieces: Iterable[Messages]) -> None:
         partitions, self._turn = (await self._producer.topic()).partitions, self._turn + 1
-        unsent = messages.place(partitions, self._turn % partitions) if messages else {}
+        added: set[int] = set()
         self._in_doubt = True
         try:
-            await self._transactions.begin(unsent)
-            if messages:
+            await self._transactions.begin()
+            for messages in pieces:
+                unsent = messages.place(partitions, self._turn % partitions)
+                await self._transactions.add(unsent.keys() - added)
+                added.update(unsent)
                 await self._producer.send(messages, unsent)
             # After the rows, as a broker that has two requests of a transaction to verify fails one.
             await self._transactions.write_marker(Marker(step, self._owner))

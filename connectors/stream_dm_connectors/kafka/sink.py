@@ -1,7 +1,8 @@
 """A topic as a sink."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from stream_dm_connectors.kafka.encoding import Messages
 
 log = logging.getLogger("stream_dm")
+
+_PIECE_ROWS = 32_768
 
 
 class KafkaSink(Sink):
@@ -72,10 +75,20 @@ class KafkaSink(Sink):
         if client:
             client.close()
 
-    def _encode(self, outputs: Sequence[Output]) -> "Messages":
+    def _encode(self, outputs: Sequence[Output]) -> Iterator["Messages"]:
+        """In pieces, each of which is encoded while the broker takes the one before."""
+        rows = concat_rows([output.rows for output in outputs])
+        messages = self._messages(rows[:_PIECE_ROWS])
+        with ThreadPoolExecutor(1, "encode") as pool:
+            for start in range(_PIECE_ROWS, rows.num_rows, _PIECE_ROWS):
+                coming = pool.submit(self._messages, rows[start : start + _PIECE_ROWS])
+                yield messages
+                messages = coming.result()
+        yield messages
+
+    def _messages(self, rows: pa.RecordBatch) -> "Messages":
         from stream_dm_connectors.kafka.encoding import Messages
 
-        rows = concat_rows([output.rows for output in outputs])
         keys = None if self._key is None else _key_bytes(rows.column(self._key))
         values = encode(rows, self._format) if self._schema_id is None else avro.encode(rows, self._schema_id)
         return Messages(keys, values, lambda row, size: self._set_aside(rows.slice(row, 1), size))

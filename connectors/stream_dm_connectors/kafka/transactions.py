@@ -62,8 +62,10 @@ class Transactions:
         found = response.topics[0].partitions[0]
         return Marker(found.committed_offset, found.metadata) if found.committed_offset >= 0 else None
 
-    async def begin(self, partitions: Collection[int]) -> None:
+    async def begin(self) -> None:
         await self._call(AddOffsetsToTxnRequest(group_id=self.name, **self._identity()))
+
+    async def add(self, partitions: Collection[int]) -> None:
         if partitions:
             topic = AddPartitionsToTxnRequest.AddPartitionsToTxnTopic(
                 name=self._client.topic, partitions=list(partitions)
