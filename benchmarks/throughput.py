@@ -15,7 +15,7 @@ which must equal DuckDB's answer.
   same rows as Flink, so it counts for memory.
 - Flink runs at parallelism 1 and 2 with object reuse, heap state, a checkpoint to local disk every 5 s, large
   producer batches and 500,000 rows of warm-up in the same job. Its heap is 512 MB, or 1.5 GB for the frame, with the
-  parallel collector. Its window aggregates buffer and pre-aggregate by themselves, and frames have no mini-batch form.
+  parallel collector. Mini-batch is off: its window aggregates buffer by themselves, and were no quicker with it.
 - Quix Streams runs as 1 and 2 processes with orjson, RocksDB, changelog topics and a commit every 3 s.
 - The fraud example learns its labels 10 s late. The loop does the same with river's AdaBoost over ten Hoeffding
   trees. Both also write one row of features in a hundred, which must equal DuckDB's. Their models differ, so their

@@ -120,4 +120,6 @@ class Stepper:
         self.delivery.save(name, replace(saved, facts=saved.facts | self._facts | latest))
         self._saved_at, self._unsaved_work, self._unsaved_rows = time.monotonic(), 0.0, False
         monitor.checkpoints += 1
-        monitor.checkpoint_pause_seconds = max(monitor.checkpoint_pause_seconds, time.perf_counter() - started)
+        # The one before the first step holds nothing up, and loads the kernels.
+        if not monitor.recovering:
+            monitor.checkpoint_pause_seconds = max(monitor.checkpoint_pause_seconds, time.perf_counter() - started)

@@ -16,6 +16,8 @@ from stream_dm_connectors.generate.datasets import DATASETS, Dice
 
 _FIXED_START = 1_704_067_200 * SECOND  # 2024-01-01
 _UNPACED_RATE = 100.0
+# A step for each row would keep a core busy at a few hundred rows a second.
+_GATHERING_SECONDS = 0.02
 _MOST_ROWS = 2**16
 
 
@@ -60,7 +62,8 @@ class GenerateSource(Source):
         status, lag = Status.UNREAD, {}
         if self.live:
             if stop > self._row:
-                time.sleep(min(timeout, max(0.0, (self._origin + self._row * self._spacing) / SECOND - time.time())))
+                due_at = (self._origin + self._row * self._spacing) / SECOND
+                time.sleep(min(timeout, max(0.0, due_at + _GATHERING_SECONDS - time.time())))
             due = max(self._row, int((time.time_ns() // 1000 - self._origin) // self._spacing) + 1)
             stop = min(stop, due)
             status, lag = Status.CAUGHT_UP if stop == due else status, {0: due - stop}
