@@ -52,7 +52,7 @@ def draw(sections: Mapping[str, Sequence[Figure]]) -> str:
         for figure in figures:
             y += ROW
             start, end = sorted((x(1), x(figure.value)))
-            shown = f"{figure.value:.{0 if figure.value >= 20 else 1}f}x"
+            shown = f"{figure.value:.{0 if figure.value >= 30 else 1}f}x"
             parts += [
                 f'<text x="22" y="{y}">{escape(f"{figure.work} vs {figure.against}")}</text>',
                 f'<rect class="{"met" if figure.met() else "missed"}" x="{start}" y="{y - 10}"'

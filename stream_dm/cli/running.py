@@ -100,7 +100,8 @@ def _serve(stack: ExitStack, run: Run, listen: str | None, access: Access) -> No
         # A second pipeline on one machine should not fail for a port that it never asked for.
         log.warning("%s Running without /metrics, the API and the console.", error)
     else:
-        log.info("Serving http://%s/metrics, and the console at http://%s/", address, address)
+        log.info("Serving http://%s/metrics", address)
+        log.info("The console is at http://%s/", address)
 
 
 @contextmanager
