@@ -36,7 +36,7 @@ _TEXT_FORMATS = ("json", "csv", "tsv", "text")
 
 def drive_operator(node: Node, heir: Operator) -> None:
     """`heir` is a fresh operator like the node's, which takes over its state."""
-    schemas = [source.schema if isinstance(source, Stream) else source.operator.schema for source in node.inputs]
+    schemas = [source.schema for source in node.inputs]
     clock = _START
 
     def step(operator: Operator, stride: int, counts: list[int], distinct: int = _FEW_VALUES, late: int = 0) -> int:

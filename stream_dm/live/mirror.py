@@ -12,7 +12,7 @@ from stream_dm.errors import StreamDmError, UsageError
 from stream_dm.live.children import Channel, as_child
 from stream_dm.live.compiling import QUERY, compiled_with, scans, upstream
 from stream_dm.live.messages import Ended, Needs, Order, Reads, Rows
-from stream_dm.live.viewer import INPUT_ENDED, MAX_BUFFERED_BYTES, output_schema
+from stream_dm.live.viewer import INPUT_ENDED, MAX_BUFFERED_BYTES
 from stream_dm.live.widening import WidenedDecoder
 from stream_dm.plan.heirs import inherited
 from stream_dm.plan.physical import Plan, Stream
@@ -52,7 +52,7 @@ class Mirror:
             *(node.inputs[-1] for node in nodes if node.identity and holds_table(node) and node not in self._heirs)
         )
         self.needs = Needs(
-            output_schema(plan.destinations[0]),
+            plan.destinations[0].input.schema,
             frozenset(stream.name for stream in streams),
             frozenset(self._heirs.values()),
             frozenset(stream.name for stream in empty if isinstance(stream, Stream) and stream.primary_key),

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from stream_dm.columns import concat_rows, empty_rows
 from stream_dm.connector import Output
-from stream_dm.plan.physical import Destination, Stream
+from stream_dm.plan.physical import Destination
 from stream_dm.runtime.clock import Ending
 from stream_dm.runtime.engine import Engine, Step
 
@@ -107,7 +107,7 @@ class Tap(Viewer):
 
     def __init__(self, engine: Engine, destination: Destination) -> None:
         super().__init__()
-        self.schema = output_schema(destination)
+        self.schema = destination.input.schema
         self._plan, self._name = engine.plan, destination.name
 
     def follow(self, engine: Engine, step: Step, outputs: Mapping[str, Output]) -> None:
@@ -115,7 +115,7 @@ class Tap(Viewer):
         if engine.plan is not self._plan:
             self._plan = engine.plan
             heir = next((end for end in engine.plan.destinations if end.name.lower() == self._name.lower()), None)
-            if heir is None or output_schema(heir) != self.schema:
+            if heir is None or heir.input.schema != self.schema:
                 self.end(f"{self._name} was {'replaced by one with other columns' if heir else 'dropped'}.")
                 return
             self._name = heir.name
@@ -123,8 +123,3 @@ class Tap(Viewer):
             self.show(output.rows)
         if step.ending == Ending.FINISH:
             self.end(INPUT_ENDED)
-
-
-def output_schema(destination: Destination) -> pa.Schema:
-    source = destination.input
-    return source.schema if isinstance(source, Stream) else source.operator.schema

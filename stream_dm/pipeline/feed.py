@@ -15,7 +15,7 @@ from stream_dm.pipeline.calls import Calls
 from stream_dm.pipeline.frames import FrameSource, Rows
 from stream_dm.pipeline.result import Collector, Result
 from stream_dm.plan.compile import Hosted
-from stream_dm.plan.physical import Node, Stream
+from stream_dm.plan.physical import Stream
 from stream_dm.runtime import dead_letters
 from stream_dm.runtime.clock import Clock, Ending
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine, Step
@@ -42,7 +42,7 @@ class Feed:
         self.sound = True
         """False once a step has broken off, which leaves the operators in any state."""
         self._calls = calls
-        self._outputs = {end.name: (cast(Collector, end.sink), _schema(end.input)) for end in hosted.plan.destinations}
+        self._outputs = {end.name: (cast(Collector, end.sink), end.input.schema) for end in hosted.plan.destinations}
         self._outputs[DEAD_LETTERS] = Collector(), dead_letters.SCHEMA
         self._audited: dict[str, pa.Schema] = {}
         self._has_warned = False
@@ -149,7 +149,3 @@ def _time(clock: Clock, to: datetime | timedelta | None) -> int | None:
         return None if newest == BEGINNING else newest + 1
     latest = max(newest, clock.time)
     return None if latest == BEGINNING else latest + to // _MICROSECOND
-
-
-def _schema(source: Node | Stream) -> pa.Schema:
-    return source.schema if isinstance(source, Stream) else source.operator.schema

@@ -30,7 +30,7 @@ class Edge:
 
     @property
     def schema(self) -> pa.Schema:
-        return self.source.schema if isinstance(self.source, Stream) else self.source.operator.schema
+        return self.source.schema
 
 
 def unique_names(columns: Iterable[Column], taken: Iterable[str] = ()) -> dict[Column, str]:

@@ -1,7 +1,8 @@
 """The plan that the runtime executes."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 import pyarrow as pa
@@ -109,6 +110,10 @@ class Node:
     """Input columns that neither it nor anything after it looks at."""
 
     @property
+    def schema(self) -> pa.Schema:
+        return self.operator.schema
+
+    @property
     def keys(self) -> tuple[tuple[str, ...], ...]:
         """For each input, the columns by which its rows are dealt to workers. Empty when they are not."""
         if not isinstance(self.keying, Keying):
@@ -150,3 +155,24 @@ class Plan:
     """Values from the environment and of password-like options, to be masked wherever text leaves."""
     inspections: tuple[Inspection, ...] = ()
     """The file's DESCRIBE and EXPLAIN statements. Each gives the text to print when the run ends."""
+
+    def ordinals(self) -> dict[Node, int]:
+        """Each node's number, from 1, among those of its statement and kind."""
+        seen: Counter[tuple[str, str]] = Counter()
+        ordinals = {}
+        for node in self.nodes:
+            seen[node.statement, node.kind] += 1
+            ordinals[node] = seen[node.statement, node.kind]
+        return ordinals
+
+    def replacing(self, sources: Mapping[Stream, Source], operators: Mapping[Node, Operator]) -> "Plan":
+        """The same plan, with these in the place of its own."""
+        streams = tuple(replace(old, source=sources[old]) if old in sources else old for old in self.streams)
+        new: dict[Node | Stream, Node | Stream] = dict(zip(self.streams, streams, strict=True))
+        nodes = []
+        for node in self.nodes:
+            inputs = tuple(new[source] for source in node.inputs)
+            nodes.append(replace(node, operator=operators.get(node, node.operator), inputs=inputs))
+            new[node] = nodes[-1]
+        destinations = tuple(replace(end, input=new[end.input]) for end in self.destinations)
+        return replace(self, streams=streams, nodes=tuple(nodes), destinations=destinations)

@@ -21,7 +21,7 @@ def fuse_siblings(nodes: Sequence[Node]) -> tuple[list[Node], dict[Node | Stream
         source, inputs = node.inputs[0], tuple(new.get(source, source) for source in node.inputs)
         if len(siblings[source]) > 1 and node in siblings[source]:
             if source not in evaluations:
-                schema = source.schema if isinstance(source, Stream) else source.operator.schema
+                schema = source.schema
                 evaluation = Evaluation(schema, list(siblings[source].values()))
                 detail = f"Evaluate the expressions of {len(siblings[source])} projections"
                 evaluations[source] = Node(evaluation, inputs, node.statement, "evaluate", detail=detail)

@@ -12,7 +12,7 @@ from typing import Any
 
 from stream_dm.connector import Source, Unavailable, find_connector
 from stream_dm.errors import StreamDmError, UsageError
-from stream_dm.plan.physical import Destination, Plan, Stream
+from stream_dm.plan.physical import Destination, Plan
 from stream_dm.runtime.control import Control
 from stream_dm.runtime.engine import DEAD_LETTERS, Engine
 from stream_dm.runtime.outlets import Outlet, open_outlets, outlets_of, refuse_overwrites
@@ -257,6 +257,6 @@ def _client_settings(program: Program, key: str) -> tuple[str, dict[str, str]]:
 def _sink_form(program: Program, end: Destination) -> tuple[object, ...]:
     """A running sink stays while this does."""
     key = end.name.lower()
-    schema = end.input.schema if isinstance(end.input, Stream) else end.input.operator.schema
+    schema = end.input.schema
     keys = [key.name for key in getattr(program.commands[key].statement, "keys", ())]
     return program.url(key), program.settings(key), keys, schema

@@ -1,7 +1,6 @@
 """What a running engine shows of itself. The step loop writes it; the server and the terminal read it."""
 
 import bisect
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import get_args
@@ -109,9 +108,4 @@ class Monitor:
 
 def _roles(plan: Plan) -> dict[Node, object]:
     """What a node is known by from one plan to the next."""
-    repeats: Counter[tuple[str, str]] = Counter()
-    roles: dict[Node, object] = {}
-    for node in plan.nodes:
-        repeats[node.statement, node.kind] += 1
-        roles[node] = node.identity or (node.statement, node.kind, repeats[node.statement, node.kind])
-    return roles
+    return {node: node.identity or (node.statement, node.kind, number) for node, number in plan.ordinals().items()}

@@ -1,7 +1,7 @@
 """One plan takes over from another between two steps. A running engine and a replay do that alike."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from stream_dm.connector import Source
@@ -53,16 +53,7 @@ def needs_tables_again(old: Plan, new: Plan) -> bool:
 
 def with_sources(plan: Plan, sources: Mapping[str, Source]) -> Plan:
     """The plan with these sources, by lower-case name, in place of its own."""
-    streams = {
-        stream: replace(stream, source=sources.get(stream.name.lower(), stream.source)) for stream in plan.streams
-    }
-    new: dict[Node | Stream, Node | Stream] = dict(streams.items())
-    nodes = []
-    for node in plan.nodes:
-        nodes.append(replace(node, inputs=tuple(new[source] for source in node.inputs)))
-        new[node] = nodes[-1]
-    destinations = tuple(replace(end, input=new[end.input]) for end in plan.destinations)
-    return replace(plan, streams=tuple(streams.values()), nodes=tuple(nodes), destinations=destinations)
+    return plan.replacing({stream: sources.get(stream.name.lower(), stream.source) for stream in plan.streams}, {})
 
 
 def _table_uses(plan: Plan) -> Iterator[tuple[str, tuple[object, ...]]]:

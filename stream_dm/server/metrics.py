@@ -1,7 +1,7 @@
 """A scrape: the engine's own series, then those of each CREATE METRIC."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -88,12 +88,10 @@ class _EngineSeries(Collector):
                 yield from (((name, cause), (name, cause) == (holder.stream, holder.cause)) for cause in Cause)
 
     def _operators(self) -> Iterator[Family]:
-        repeats: Counter[tuple[str, str]] = Counter()
         operators = {}
         figures = defaultdict(list)
-        for node, counters in self._monitor.nodes.items():
-            repeats[node.statement, node.kind] += 1
-            count = repeats[node.statement, node.kind]
+        for node, count in self._monitor.plan.ordinals().items():
+            counters = self._monitor.nodes[node]
             labels = node.statement, node.kind if count == 1 else f"{node.kind}_{count}"
             operators[labels] = counters
             for figure, value in counters.statistics.items():

@@ -18,7 +18,7 @@ from stream_dm.errors import StreamDmError
 from stream_dm.operators.base import Batch, Operator, Reason, Reject
 from stream_dm.operators.merging import Merging
 from stream_dm.operators.splitting import Counts, DropsKeys
-from stream_dm.plan.physical import Counters, Inspection, Keying, Node, Plan, Stream
+from stream_dm.plan.physical import Counters, Inspection, Keying, Node, Plan
 from stream_dm.spread.glimpses import Pacer, glimpse_of
 from stream_dm.spread.merging import SharedMerger, waiting_places
 from stream_dm.spread.order import Ties, merged
@@ -204,24 +204,22 @@ class Replica(Operator):
 
 def sharded(plan: Plan, index: int, workers: int) -> Plan:
     """The plan with its keyed nodes as this worker runs them. It takes over the other operators of `plan`."""
-    new: dict[Node | Stream, Node | Stream] = {stream: stream for stream in plan.streams}
-    nodes = []
+    operators: dict[Node, Operator] = {}
     for node in plan.nodes:
-        operator = node.operator
         if isinstance(node.keying, Keying) and node.keying.fresh:
             kind = ShardedJoin if node.keying.partner_columns else Sharded
-            operator = kind(node.keying, Range.of_worker(index, workers))
+            operators[node] = kind(node.keying, Range.of_worker(index, workers))
         elif isinstance(node.keying, Keying) and index:
-            operator = Replica(operator)
-        nodes.append(replace(node, operator=operator, inputs=tuple(new[source] for source in node.inputs)))
-        new[node] = nodes[-1]
-    destinations = tuple(replace(end, input=new[end.input]) for end in plan.destinations)
+            operators[node] = Replica(node.operator)
+    new = plan.replacing({}, operators)
 
     def inspect(inspection: Inspection, counters: Mapping[Node, Counters]) -> str:
-        return inspection({**counters, **{old: counters[node] for old, node in zip(plan.nodes, nodes, strict=True)}})
+        return inspection(
+            {**counters, **{old: counters[node] for old, node in zip(plan.nodes, new.nodes, strict=True)}}
+        )
 
     inspections = tuple(partial(inspect, inspection) for inspection in plan.inspections)
-    return replace(plan, nodes=tuple(nodes), destinations=destinations, inspections=inspections)
+    return replace(new, inspections=inspections)
 
 
 def combined(statistics: Sequence[Mapping[str, float]], weights: Sequence[float] | None = None) -> dict[str, float]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
-import pyarrow as pa
 
 from stream_dm.columns import Array
 from stream_dm.operators.base import Batch, Operator, Reject
@@ -72,7 +71,7 @@ class Share:
                 node.operator.glimpses = glimpses[self._positions[node]]
         edges = {}
         for route, parts in loads.items():
-            batch, ties = unpacked(parts, _schema(self._sources[route.source]))
+            batch, ties = unpacked(parts, self._sources[route.source].schema)
             edges[route] = batch, None if self._alone else ties
         return self._run(edges, places, run_node)
 
@@ -98,7 +97,7 @@ class Share:
         for route in dict(taken):
             if (source := self._sources[route.source]) in self._own:
                 unread = frozenset.intersection(*(names for other, names in taken if other == route))
-                routes[route] = [name for name in _schema(source).names if name not in unread]
+                routes[route] = [name for name in source.schema.names if name not in unread]
         width = later.width(workers)
         windows = [node for node in later.nodes if _by_time(node) and node.inputs[0] in self._own and width > 1]
         joins = {
@@ -140,10 +139,6 @@ class Share:
                 for parcel, load in zip(parcels, packed(rows, columns, route.keys, shipment.receivers), strict=True):
                     parcel.loads[route] = load
         return parcels
-
-
-def _schema(source: Node | Stream) -> pa.Schema:
-    return source.schema if isinstance(source, Stream) else source.operator.schema
 
 
 def _by_time(node: Node) -> bool:

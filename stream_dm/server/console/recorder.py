@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -142,12 +142,7 @@ def model_key(node: Node) -> str:
 
 def node_keys(plan: Plan) -> dict[Node, str]:
     """Names that stay the same when another statement is edited."""
-    repeats: Counter[tuple[str, str]] = Counter()
-    keys = {}
-    for node in plan.nodes:
-        repeats[node.statement, node.kind] += 1
-        keys[node] = f"{node.kind}/{repeats[node.statement, node.kind]}/{node.statement}"
-    return keys
+    return {node: f"{node.kind}/{number}/{node.statement}" for node, number in plan.ordinals().items()}
 
 
 def totals(monitor: Monitor) -> dict[str, float]:
